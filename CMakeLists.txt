@@ -1,0 +1,44 @@
+cmake_minimum_required(VERSION 3.26)
+project(jax_rocm_ar LANGUAGES CXX)
+
+set(JRA_HIP AUTO CACHE STRING "Build the HIP backend: AUTO (if there is a compiler), ON or OFF")
+set(JRA_CUDA AUTO CACHE STRING "Build the CUDA backend: AUTO (if there is a compiler), ON or OFF")
+option(JRA_PYTHON "Build the Python extensions" ON)
+option(JRA_NATIVE_TESTS "Build the tests that run the kernels without JAX" OFF)
+option(JRA_WERROR "Make warnings errors" OFF)
+
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release)
+endif()
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+foreach(language CXX HIP CUDA)
+  set(CMAKE_${language}_STANDARD 20)
+  # The extensions define the same symbols and share a process.
+  set(CMAKE_${language}_VISIBILITY_PRESET hidden)
+endforeach()
+
+find_package(Threads REQUIRED)
+include(cmake/toolchains.cmake)
+include(cmake/backend.cmake)
+
+if(JRA_PYTHON)
+  jra_find_python()
+endif()
+
+jra_add_backend(host CXX)
+jra_find_hip()
+if(JRA_hip_FOUND)
+  jra_add_backend(hip HIP)
+endif()
+jra_find_cuda()
+if(JRA_cuda_FOUND)
+  jra_add_backend(cuda CUDA)
+endif()
+
+message(STATUS "jax_rocm_ar backends: CPU: built; HIP: ${JRA_hip_STATUS}; CUDA: ${JRA_cuda_STATUS}")
+if(JRA_PYTHON)
+  # `doctor`, and the warning on a GPU without its backend, read this.
+  file(WRITE ${CMAKE_BINARY_DIR}/build_report.txt
+       "host: built\nhip: ${JRA_hip_STATUS}\ncuda: ${JRA_cuda_STATUS}\n")
+  install(FILES ${CMAKE_BINARY_DIR}/build_report.txt DESTINATION jax_rocm_ar/_src/lib)
+endif()

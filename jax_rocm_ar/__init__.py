@@ -1,0 +1,34 @@
+"""Low-latency collectives for JAX: drop-in replacements for those of `jax.lax`."""
+
+from jax_rocm_ar._src import loading as _loading
+from jax_rocm_ar._src.errors import CollectiveError
+from jax_rocm_ar._src.explain import explain
+from jax_rocm_ar._src.ops.all_gather import all_gather
+from jax_rocm_ar._src.ops.all_reduce import pmax, pmean, pmin, psum
+from jax_rocm_ar._src.ops.all_to_all import all_to_all
+from jax_rocm_ar._src.ops.ppermute import ppermute
+from jax_rocm_ar._src.ops.psum_scatter import psum_scatter
+from jax_rocm_ar._src.options import algorithms, options
+from jax_rocm_ar._src.runtime.lifecycle import check, init, shutdown
+from jax_rocm_ar._src.version import __version__
+
+__all__ = [
+    "CollectiveError",
+    "__version__",
+    "algorithms",
+    "all_gather",
+    "all_to_all",
+    "check",
+    "explain",
+    "init",
+    "options",
+    "pmax",
+    "pmean",
+    "pmin",
+    "ppermute",
+    "psum",
+    "psum_scatter",
+    "shutdown",
+]
+
+_loading.register_with_jax()

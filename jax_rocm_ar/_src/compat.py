@@ -1,0 +1,78 @@
+"""Every private JAX import, and every difference between JAX's versions."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from jax._src import dispatch, distributed, source_info_util, xla_bridge
+from jax._src import mesh as mesh_lib
+from jax._src.lax import parallel
+from jax._src.lib import _jax, _xla
+from jax.extend import xla
+from jax.extend.core import Primitive
+from jax.interpreters import mlir
+
+
+def key_value_store() -> Any:
+    """The client of `jax.distributed`."""
+    return distributed.global_state.client
+
+
+def context_mesh() -> jax.sharding.Mesh | None:
+    """The mesh of `jax.set_mesh`, with its devices."""
+    mesh = mesh_lib.get_concrete_mesh()
+    return None if mesh.empty else mesh
+
+
+def lower_again_for_other_devices(primitive: Primitive) -> None:
+    """Keeps JAX from reusing a lowering of `primitive` under another `jax.set_mesh`."""
+    dispatch.prim_requires_devices_during_lowering.add(primitive)
+
+
+def partition_groups(
+    ctx: mlir.LoweringRuleContext, axes: Any, axis_index_groups: Any
+) -> tuple[tuple[int, ...], ...]:
+    """The groups that `jax.lax` would use, as positions in the flattened mesh."""
+    groups = parallel._replica_groups(ctx.module_context.axis_context, axes, axis_index_groups)
+    return tuple(tuple(map(int, group)) for group in groups)
+
+
+def partition_pairs(
+    ctx: mlir.LoweringRuleContext, axes: Any, perm: Any
+) -> tuple[tuple[int, int], ...]:
+    """The pairs of `jax.lax.ppermute`, whose order of axes changed in 0.11. Raises as it does."""
+    pairs, _ = parallel._pcollectives_lowering_common(
+        ctx, axis_name=axes, perm=perm, op_name="ppermute"
+    )
+    return tuple((int(source), int(target)) for source, target in pairs)
+
+
+def calling_line() -> tuple[str, int]:
+    """The innermost line of the user's code on the stack."""
+    frame = source_info_util.user_frame(source_info_util.current().traceback)
+    return (frame.file_name, frame.start_line) if frame else ("", 0)
+
+
+def register_cpu_pass(name: str, rewrite: Callable[[bytes], bytes | None]) -> None:
+    """Unlike the public function since 0.11, this starts no backend."""
+    _xla.register_xla_transform(name, xla.PipelineStage.PRE_SCHEDULER.value, rewrite)
+
+
+def on_plugin_load(callback: Callable[[set[str]], None]) -> None:
+    """Calls `callback` with the names of JAX's platforms whenever it loads a plugin."""
+    xla_bridge.register_plugin_callbacks(lambda c_api: callback(set(xla_bridge._backend_factories)))
+
+
+def platform_of(device: jax.Device) -> str:
+    """Returns "rocm" or "cuda" where `device.platform` says "gpu"."""
+    return next(name for name, client in xla_bridge.backends().items() if client is device.client)
+
+
+def keep_gloo_on_loopback() -> None:
+    """Gloo would listen on the address of the host's name."""
+
+    def make_client() -> Any:
+        gloo = _jax.make_gloo_tcp_collectives(key_value_store(), hostname="127.0.0.1")
+        return xla_bridge.make_cpu_client(gloo)
+
+    xla_bridge.register_backend_factory("cpu", make_client, priority=0, fail_quietly=False)

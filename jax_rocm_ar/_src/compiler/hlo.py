@@ -1,0 +1,159 @@
+"""Reads and edits the computations of a parsed HLO module."""
+
+import itertools
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from jax_rocm_ar._src import native
+from jax_rocm_ar._src.compiler import schema
+
+TUPLE = 13
+TOKEN = 17
+TYPED_FFI = 4
+
+# XLA's PrimitiveType, for the types of whole bytes.
+DTYPES = {
+    number: np.dtype(getattr(jnp, name))
+    for number, name in {
+        **{1: "bool", 2: "int8", 3: "int16", 4: "int32", 5: "int64"},
+        **{6: "uint8", 7: "uint16", 8: "uint32", 9: "uint64"},
+        **{10: "float16", 11: "float32", 12: "float64", 16: "bfloat16"},
+        **{15: "complex64", 18: "complex128"},
+        **{19: "float8_e5m2", 20: "float8_e4m3fn", 24: "float8_e5m2fnuz", 25: "float8_e4m3fnuz"},
+    }.items()
+}
+
+# XLA's collectives, with the name that jax.lax has for each.
+COLLECTIVES = {
+    "all-reduce": "psum",
+    "all-gather": "all_gather",
+    "reduce-scatter": "psum_scatter",
+    "all-to-all": "all_to_all",
+    "collective-permute": "ppermute",
+    "collective-broadcast": "pbroadcast",
+    "ragged-all-to-all": "ragged_all_to_all",
+}
+
+
+def is_our_collective(instruction: Any) -> bool:
+    target = instruction.custom_call_target
+    return target.startswith(native.TARGET_PREFIX) and target != native.GATE_TARGET
+
+
+def is_xla_collective(instruction: Any) -> bool:
+    return instruction.opcode.removesuffix("-start") in COLLECTIVES
+
+
+def backend_config(module: Any, instruction: Any) -> bytes:
+    if not instruction.HasField("backend_config_payload"):
+        return instruction.backend_config
+    payload = instruction.backend_config_payload
+    return module.payloads[payload.id] if payload.HasField("id") else payload.value
+
+
+def token_shape() -> Any:
+    return schema.Shape(element_type=TOKEN)
+
+
+def tuple_shape(shapes: list[Any]) -> Any:
+    return schema.Shape(element_type=TUPLE, tuple_shapes=shapes)
+
+
+def byte_size(shape: Any) -> int:
+    if shape.element_type in (TUPLE, TOKEN):
+        return sum(map(byte_size, shape.tuple_shapes))
+    return math.prod(shape.dimensions) * DTYPES.get(shape.element_type, np.dtype("u1")).itemsize
+
+
+def copy_of(message: Any) -> Any:
+    copy = type(message)()
+    copy.CopyFrom(message)
+    return copy
+
+
+class Editor:
+    """Adds and replaces the instructions of one computation. `finish` puts them in order again."""
+
+    def __init__(self, computation: Any, numbers: Iterator[int]) -> None:
+        self.computation = computation
+        self._numbers = numbers
+        self._by_id = {instruction.id: instruction for instruction in computation.instructions}
+
+    def operands(self, instruction: Any) -> list[Any]:
+        return [self._by_id[operand] for operand in instruction.operand_ids]
+
+    def add(self, opcode: str, shape: Any, operands: list[Any], **fields: Any) -> Any:
+        number = next(self._numbers)
+        instruction = self.computation.instructions.add(
+            name=f"jax_rocm_ar.{number}",
+            # The upper half of an id is that of the computation.
+            id=self.computation.root_id >> 32 << 32 | number,
+            opcode=opcode,
+            shape=shape,
+            operand_ids=[operand.id for operand in operands],
+            **fields,
+        )
+        self._by_id[instruction.id] = instruction
+        return instruction
+
+    def add_copy(self, original: Any) -> Any:
+        instruction = self.add(original.opcode, original.shape, [])
+        name, identity = instruction.name, instruction.id
+        instruction.CopyFrom(original)
+        instruction.name, instruction.id = name, identity
+        return instruction
+
+    def replace(self, instruction: Any, opcode: str, operands: list[Any], **fields: Any) -> None:
+        """Keeps the instruction's shape and users."""
+        instruction.CopyFrom(
+            schema.Instruction(
+                name=instruction.name,
+                id=instruction.id,
+                shape=instruction.shape,
+                control_predecessor_ids=instruction.control_predecessor_ids,
+                opcode=opcode,
+                operand_ids=[operand.id for operand in operands],
+                **fields,
+            )
+        )
+
+    def element(self, value: Any, index: int) -> Any:
+        return self.add(
+            "get-tuple-element", value.shape.tuple_shapes[index], [value], tuple_index=index
+        )
+
+    def leaves(self, value: Any) -> list[Any]:
+        if value.shape.element_type != TUPLE:
+            return [value]
+        elements = (self.element(value, i) for i in range(len(value.shape.tuple_shapes)))
+        return [leaf for element in elements for leaf in self.leaves(element)]
+
+    def assemble(self, shape: Any, leaves: Iterator[Any]) -> Any:
+        if shape.element_type != TUPLE:
+            return next(leaves)
+        return self.add("tuple", shape, [self.assemble(s, leaves) for s in shape.tuple_shapes])
+
+    def finish(self) -> None:
+        """XLA reads an instruction only after those that it names."""
+        ordered: dict[int, Any] = {}
+        stack = list(reversed(self._by_id.values()))
+        while stack:
+            top = stack[-1]
+            needs = (*top.operand_ids, *top.control_predecessor_ids)
+            if missing := [self._by_id[need] for need in needs if need not in ordered]:
+                stack += reversed(missing)
+            elif stack.pop().id not in ordered:
+                ordered[top.id] = copy_of(top)
+        del self.computation.instructions[:]
+        self.computation.instructions.extend(ordered.values())
+
+
+def editors(module: Any) -> Iterator[Editor]:
+    """An editor for each computation; one that is called comes before its callers."""
+    ids = (i.id & 0xFFFFFFFF for c in module.computations for i in c.instructions)
+    numbers = itertools.count(max(ids) + 1)
+    return (Editor(computation, numbers) for computation in module.computations)

@@ -1,0 +1,88 @@
+"""Says what each collective of a compiled program runs on, and why."""
+
+import dataclasses
+import math
+import re
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+from jax.extend.mlir import ir
+
+from jax_rocm_ar._src import native
+from jax_rocm_ar._src.collective import Collective
+from jax_rocm_ar._src.compiler import hlo, schema
+
+LAX = "jax.lax"
+_LABEL = re.compile(r"jax_rocm_ar\[(\w+) (\d+) ([^\]]*)\]")
+
+
+@dataclasses.dataclass(frozen=True)
+class Record:
+    """One collective of a compiled program."""
+
+    op: str  # its name in jax.lax
+    nbytes: int  # of its operand, on one rank
+    algorithm: str  # one of `algorithms(op)`, or "jax.lax"
+    reason: str
+
+    def __str__(self) -> str:
+        return f"{self.op} of {self.nbytes} bytes: {self.algorithm} ({self.reason})"
+
+
+class Records(list[Record]):
+    def __str__(self) -> str:
+        return "\n".join(map(str, self)) or "no collectives"
+
+
+def fallback_label(collective: Collective, reason: str) -> str:
+    """A name for the scope around a call that is left to `jax.lax`. XLA keeps it as metadata."""
+    elements = math.prod(collective.shape)
+    nbytes = elements * collective.dtype.itemsize if isinstance(elements, int) else 0
+    return f"jax_rocm_ar[{collective.op} {nbytes} {re.sub(r'[][/]', ' ', reason)}]"
+
+
+def _our_record(module: Any, instruction: Any, operands: list[Any]) -> Record:
+    with ir.Context():
+        config = ir.DictAttr(ir.Attribute.parse(hlo.backend_config(module, instruction).decode()))
+        algorithm, reason = ir.StringAttr(config["choice"]).value.split(": ", 1)
+    op = next(op for op in native.OPERATIONS if instruction.custom_call_target.endswith("_" + op))
+    return Record(op, hlo.byte_size(operands[0].shape), algorithm, reason)
+
+
+def _xla_records(instruction: Any, operands: list[Any]) -> Iterator[Record]:
+    op = hlo.COLLECTIVES[instruction.opcode.removesuffix("-start")]
+    sizes = [hlo.byte_size(operand.shape) for operand in operands]
+    if "all_to_all" in op:  # XLA splits its operand; others have several when they were combined.
+        sizes = [sum(sizes)]
+    labels = [(op, int(n), why) for op, n, why in _LABEL.findall(instruction.metadata.op_name)]
+    if len(labels) == len(sizes):
+        yield from (Record(op, size, LAX, reason) for op, size, reason in labels)
+        return
+    # Of the calls that it combines, XLA keeps the label of one.
+    reasons = {size: reason for _, size, reason in labels}
+    other = "XLA combined it with another" if labels else "it comes from jax.lax or from XLA itself"
+    yield from (Record(op, size, LAX, reasons.get(size, other)) for size in sizes)
+
+
+def records_of(compiled: jax.stages.Compiled) -> Records:
+    executable: Any = compiled.runtime_executable()
+    module = schema.Module.FromString(executable.hlo_modules()[0].as_serialized_hlo_module_proto())
+    records = Records()
+    for editor in hlo.editors(module):
+        for instruction in editor.computation.instructions:
+            if hlo.is_our_collective(instruction):
+                records.append(_our_record(module, instruction, editor.operands(instruction)))
+            elif hlo.is_xla_collective(instruction):
+                records.extend(_xla_records(instruction, editor.operands(instruction)))
+    return records
+
+
+def explain(f: Callable[..., Any], *args: Any, **kwargs: Any) -> Records:
+    """Compiles `f` for these arguments, and returns a record for each collective in the program.
+
+    A record has `op`, `nbytes`, `algorithm` and `reason`; the list prints one on each line. A call
+    inside a loop appears once. `f` is not run, and need not be jitted already.
+    """
+    jitted: Any = f if hasattr(f, "lower") else jax.jit(f)
+    return records_of(jitted.lower(*args, **kwargs).compile())

@@ -1,0 +1,85 @@
+"""Loads the compiled extension of each platform, and registers its handlers with XLA."""
+
+import dataclasses
+import functools
+import importlib
+from pathlib import Path
+from typing import Any
+
+import jax
+import jaxlib.version
+
+TARGET_PREFIX = "jax_rocm_ar_"
+GATE_TARGET = TARGET_PREFIX + "gate"
+OPERATIONS = ("psum", "pmax", "pmin", "all_gather", "psum_scatter", "all_to_all", "ppermute")
+
+# By JAX's name for a platform. XLA accepts "rocm" as well as "ROCM", and then never finds it.
+EXTENSIONS = {"cpu": "host", "rocm": "hip", "cuda": "cuda"}
+_XLA_PLATFORMS = {"cpu": "cpu", "rocm": "ROCM", "cuda": "CUDA"}
+
+
+@dataclasses.dataclass(frozen=True)
+class Backend:
+    """A platform's extension, or why there is none."""
+
+    module: Any = None
+    problem: str = ""
+    target_prefix: str = TARGET_PREFIX
+
+
+def build_report() -> dict[str, str]:
+    """What the build said of each extension."""
+    report = Path(__file__).parent / "lib" / "build_report.txt"
+    lines = report.read_text().splitlines() if report.exists() else []
+    return dict(line.split(": ", 1) for line in lines)
+
+
+def _release(version: str) -> tuple[int, ...]:
+    return tuple(int(part) for part in version.split(".")[:3] if part.isdigit())
+
+
+def _import(extension: str) -> Backend:
+    name = extension.upper()
+    status = build_report().get(extension, "not built")
+    if not status.startswith("built"):
+        setting = "" if extension == "host" else f"JRA_{name}=ON "
+        return Backend(
+            problem=f"the {name} backend was {status}. "
+            f"Build it with `{setting}pip install .` in the source folder"
+        )
+    try:
+        module = importlib.import_module(f"jax_rocm_ar._src.lib._{extension}")
+    except ImportError as error:
+        return Backend(
+            problem=f"the {name} backend does not load ({error}). "
+            "Put that library on LD_LIBRARY_PATH, or install jax_rocm_ar again on this machine"
+        )
+    # Registering a handler that is newer than XLA would keep the whole platform from starting.
+    if _release(module.JAXLIB_VERSION) > _release(jaxlib.version.__version__):
+        return Backend(
+            problem=f"the {name} backend was built against jaxlib {module.JAXLIB_VERSION}, which "
+            "is newer than the one installed. Install jax_rocm_ar again, with build isolation"
+        )
+    return Backend(module)
+
+
+def register_targets(backend: Backend, platform: str) -> None:
+    module = backend.module
+    handlers = module.blocking_handlers() if platform == "cpu" else module.stream_handlers()
+    for operation in OPERATIONS:
+        jax.ffi.register_ffi_target(
+            backend.target_prefix + operation, handlers, platform=_XLA_PLATFORMS[platform]
+        )
+
+
+@functools.cache
+def backend(platform: str) -> Backend:
+    """Never raises, and starts no JAX backend."""
+    if platform not in EXTENSIONS:
+        return Backend(problem=f"there are no kernels for platform {platform}")
+    loaded = _import(EXTENSIONS[platform])
+    if loaded.module:
+        register_targets(loaded, platform)
+        if platform == "cpu":
+            jax.ffi.register_ffi_target(GATE_TARGET, loaded.module.gate_handler())
+    return loaded

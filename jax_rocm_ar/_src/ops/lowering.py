@@ -1,0 +1,221 @@
+"""Lowers a collective to one of our FFI calls, or to what `jax.lax` would have made of it."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.extend.core import Primitive
+from jax.extend.mlir import ir
+from jax.extend.mlir.dialects import stablehlo
+from jax.interpreters import mlir
+
+from jax_rocm_ar._src import calls, compat, native, options, selection
+from jax_rocm_ar._src.collective import REDUCTIONS, Collective
+from jax_rocm_ar._src.errors import CollectiveError
+from jax_rocm_ar._src.explain import fallback_label
+from jax_rocm_ar._src.runtime import discovery, lifecycle
+from jax_rocm_ar._src.runtime.topology import Topology
+from jax_rocm_ar._src.selection import Unsuitable
+
+_CALL_COUNT = "jax_rocm_ar.calls"
+
+# From the operand's description, which has no groups yet, and a primitive's parameters.
+Describer = Callable[[mlir.LoweringRuleContext, Collective, dict[str, Any]], Collective]
+
+
+@dataclasses.dataclass(frozen=True)
+class Origin:
+    """What was true where the user called. A `with` block has ended by the time of lowering."""
+
+    options: options.Options
+    line: str
+
+
+def axes_of(params: dict[str, Any]) -> tuple[Any, ...]:
+    axes = params.get("axes", params.get("axis_name"))
+    return tuple(axes) if isinstance(axes, tuple | list) else (axes,)
+
+
+def groups_of(ctx: mlir.LoweringRuleContext, params: dict[str, Any]) -> tuple[tuple[int, ...], ...]:
+    """The call's groups of partitions."""
+    return compat.partition_groups(ctx, axes_of(params), params.get("axis_index_groups"))
+
+
+def _devices(ctx: mlir.LoweringRuleContext, pinned: bool) -> list[jax.Device]:
+    context = ctx.module_context.axis_context
+    assert isinstance(context, mlir.SPMDAxisContext)
+    mesh = context.mesh
+    if not isinstance(mesh, jax.sharding.Mesh) or (mesh is compat.context_mesh() and not pinned):
+        raise Unsuitable("the mesh is abstract; give shard_map a Mesh, or trace under jax.set_mesh")
+    if any(size > 1 and name not in context.manual_axes for name, size in mesh.shape.items()):
+        raise Unsuitable("shard_map is manual over only some axes of the mesh")
+    return list(mesh.devices.flat)
+
+
+def _platform(ctx: mlir.LoweringRuleContext) -> str:
+    platform, *others = ctx.platforms or ctx.module_context.platforms
+    if others:
+        raise Unsuitable("the program is lowered for several platforms at once")
+    if platform not in native.EXTENSIONS:
+        raise Unsuitable(f"there are no kernels for platform {platform}")
+    return platform
+
+
+def _next_call_number(module: ir.Module) -> int:
+    attributes = module.operation.attributes
+    count = ir.IntegerAttr(attributes[_CALL_COUNT]).value if _CALL_COUNT in attributes else 0
+    attributes[_CALL_COUNT] = mlir.i64_attr(count + 1)
+    return count
+
+
+@dataclasses.dataclass(frozen=True)
+class KernelCall:
+    """A call that our kernels will take."""
+
+    target: str
+    attributes: dict[str, str | list[int]]
+
+    def emit(self, operands: Sequence[ir.Value], results: Sequence[ir.Type]) -> Sequence[ir.Value]:
+        if self.attributes["partitions"]:
+            operands = [*operands, stablehlo.partition_id()]
+        config = {
+            name: ir.StringAttr.get(value)
+            if isinstance(value, str)
+            else ir.DenseI64ArrayAttr.get(value)
+            for name, value in self.attributes.items()
+        }
+        call = stablehlo.CustomCallOp(
+            results,
+            operands,
+            call_target_name=self.target,
+            backend_config=ir.StringAttr.get(""),
+            api_version=mlir.i32_attr(1),
+            operand_layouts=_row_major([operand.type for operand in operands]),
+            result_layouts=_row_major(results),
+        )
+        # The spelling of a typed FFI call that jax.ffi uses, which every serialiser takes.
+        call.operation.attributes["mhlo.backend_config"] = ir.DictAttr.get(config)
+        return call.results
+
+
+def _row_major(types: Sequence[ir.Type]) -> ir.ArrayAttr:
+    orders = (np.arange(ir.RankedTensorType(t).rank, dtype=np.int64)[::-1].copy() for t in types)
+    return ir.ArrayAttr.get(
+        [ir.DenseIntElementsAttr.get(order, type=ir.IndexType.get()) for order in orders]
+    )
+
+
+def plan_call(
+    ctx: mlir.LoweringRuleContext,
+    collective: Collective,
+    axes: tuple[Any, ...],
+    origin: Origin,
+    pinned: bool,
+) -> KernelCall:
+    """Raises `Unsuitable` for a call that is to stay with `jax.lax`."""
+    if options.disabled():
+        raise Unsuitable(discovery.DISABLED)
+    devices, platform = _devices(ctx, pinned), _platform(ctx)
+    ids = tuple(device.id for device in devices)
+    if sorted(p for group in collective.groups for p in group) != list(range(len(ids))):
+        raise Unsuitable("axis_index_groups does not hold every index once")
+    if compat.platform_of(devices[0]) == platform:
+        topology = lifecycle.start_if_alone(platform)
+    else:
+        topology = Topology.assumed(platform, ids)
+    collective = collective.on_devices(ids)
+    choice = selection.choose(collective, topology, origin.options)
+
+    module = ctx.module_context.module
+    program = ir.StringAttr(module.operation.attributes["sym_name"]).value
+    # Only an exported program can be handed its devices in another order.
+    exported = ctx.module_context.lowering_parameters.for_export
+    attributes = calls.attributes(
+        collective,
+        choice,
+        description=f"{collective} over {', '.join(map(repr, axes))} at {origin.line}",
+        site=(program, origin.line, _next_call_number(module)),
+        partitions=ids if exported else (),
+    )
+    return KernelCall(native.backend(platform).target_prefix + collective.op, attributes)
+
+
+def lower_to_lax(
+    ctx: mlir.LoweringRuleContext,
+    function: Callable[..., Any],
+    operands: Sequence[ir.Value],
+    collective: Collective,
+    origin: Origin,
+    reason: Unsuitable,
+) -> Sequence[ir.Value]:
+    """Lowers `function` in the call's place, labelled so that `explain` finds the reason."""
+    if origin.options.fallback == "never" and not options.disabled():
+        raise CollectiveError(
+            f"{collective} at {origin.line} cannot run on our kernels: {reason}. "
+            "With options(fallback='auto') it runs on jax.lax."
+        )
+    labelled = jax.named_scope(fallback_label(collective, str(reason)))(function)
+    return mlir.lower_fun(labelled, multiple_results=len(ctx.avals_out) > 1)(ctx, *operands)
+
+
+def _with_dtype(tensor: ir.Type, dtype: np.dtype) -> ir.Type:
+    return ir.RankedTensorType.get(ir.RankedTensorType(tensor).shape, mlir.dtype_to_ir_type(dtype))
+
+
+def _emit_on_carrier(
+    call: KernelCall, collective: Collective, x: ir.Value, result: ir.Type
+) -> ir.Value:
+    if collective.carrier == collective.dtype:
+        return call.emit([x], [result])[0]
+    # Data that is only moved goes by its bits, which a conversion of a small float might change.
+    bits = collective.dtype
+    if collective.op not in REDUCTIONS and jax.numpy.issubdtype(bits, jax.numpy.floating):
+        bits = np.dtype(jax.numpy.uint4)
+    x = stablehlo.bitcast_convert(_with_dtype(x.type, bits), x)
+    x = stablehlo.convert(_with_dtype(x.type, collective.carrier), x)
+    (y,) = call.emit([x], [_with_dtype(result, collective.carrier)])
+    return stablehlo.bitcast_convert(result, stablehlo.convert(_with_dtype(result, bits), y))
+
+
+def lower_twin(
+    original: Primitive,
+    describer: Describer | None,
+    pinned: bool,
+    ctx: mlir.LoweringRuleContext,
+    x: ir.Value,
+    *,
+    origin: Origin,
+    **params: Any,
+) -> Sequence[ir.Value]:
+    lax_function = functools.partial(original.bind, **params)
+    axes = axes_of(params)
+    named = tuple(axis for axis in axes if not isinstance(axis, int))
+    aval: Any = ctx.avals_in[0]
+    if describer is None or not named or 0 in aval.shape:
+        return mlir.lower_fun(lax_function, multiple_results=False)(ctx, x)
+
+    if jax.dtypes.issubdtype(aval.dtype, jax.dtypes.prng_key):
+        aval = jax.eval_shape(jax.random.key_data, jax.ShapeDtypeStruct(aval.shape, aval.dtype))
+    operand = Collective("", aval.dtype, aval.shape, groups=())
+    collective = describer(ctx, operand, {**params, "axes": named})
+    if collective.ranks == 1:
+        return mlir.lower_fun(lax_function, multiple_results=False)(ctx, x)
+    try:
+        if named != axes:
+            raise Unsuitable("it also reduces over an axis of vmap")
+        if not isinstance(math.prod(aval.shape), int):
+            raise Unsuitable("its shape is symbolic")
+        if (
+            collective.op not in ("psum", "pmax", "pmin")
+            and len(set(map(len, collective.groups))) > 1
+        ):
+            raise Unsuitable("its groups differ in size")
+        call = plan_call(ctx, collective, axes, origin, pinned)
+    except Unsuitable as reason:
+        return lower_to_lax(ctx, lax_function, [x], collective, origin, reason)
+    result = mlir.aval_to_ir_type(ctx.module_context, ctx.avals_out[0])
+    return [_emit_on_carrier(call, collective, x, result)]

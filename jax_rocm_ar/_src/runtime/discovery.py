@@ -1,0 +1,97 @@
+"""Finds the devices of all processes, and checks that the processes are set up alike."""
+
+import dataclasses
+import os
+import socket
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import jax
+
+from jax_rocm_ar._src import native, options
+from jax_rocm_ar._src.errors import CollectiveError
+from jax_rocm_ar._src.runtime.arenas import hardware_ordinal
+from jax_rocm_ar._src.runtime.topology import LINKS, Member, Pair, Topology
+from jax_rocm_ar._src.version import __version__
+
+DISABLED = "JAX_ROCM_AR_DISABLE is set"
+
+
+def host_identity() -> str:
+    if identity := os.environ.get("JAX_ROCM_AR_HOST"):
+        return identity
+    boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+    return f"{socket.gethostname()}/{boot}"
+
+
+def _require_equal(settings: list[dict[str, Any]]) -> None:
+    for process, theirs in enumerate(settings):
+        for name, value in settings[0].items():
+            if theirs.get(name) != value:
+                raise CollectiveError(
+                    f"{name} is {value} in process 0 and {theirs.get(name)} in process {process}. "
+                    "It must be the same in every process."
+                )
+
+
+def _describe_local_devices(platform: str) -> tuple[list[Member], str]:
+    backend = native.backend(platform)
+    if options.disabled() or backend.problem:
+        return [], DISABLED if options.disabled() else backend.problem
+    try:
+        return [
+            Member(
+                device.id,
+                device.process_index,
+                host_identity(),
+                *backend.module.describe(hardware_ordinal(device)),
+            )
+            for device in jax.local_devices(backend=platform)
+        ], ""
+    except RuntimeError as error:
+        return [], f"the devices cannot be queried ({error}). Run `jax-rocm-ar doctor`"
+
+
+def _find_links(platform: str, members: list[Member]) -> list[tuple[Pair, str]]:
+    module = native.backend(platform).module
+    links = []
+    for device in jax.local_devices(backend=platform):
+        for peer in members:
+            if peer.host == host_identity() and peer.id != device.id:
+                low, high = sorted((device.id, peer.id))
+                links.append(((low, high), module.link_to(hardware_ordinal(device), peer.address)))
+    return links
+
+
+def discover(platform: str, gather: Callable[[Any], list[Any]]) -> Topology:
+    """The topology, before any pair has been tested."""
+    settings = {
+        "The version of jax_rocm_ar": __version__,
+        "The version of jax": jax.__version__,
+        "JAX_ROCM_AR_DISABLE": "set" if options.disabled() else "unset",
+    }
+    _require_equal(gather(settings))
+
+    local, problem = _describe_local_devices(platform)
+    reports = gather(([dataclasses.astuple(member) for member in local], problem))
+    if problem := next((problem for _, problem in reports if problem), ""):
+        return Topology(platform, problem=problem)
+    members = sorted((Member(*row) for rows, _ in reports for row in rows), key=lambda m: m.id)
+    most = native.backend(platform).module.MAX_SLOTS
+    hosts = [member.host for member in members]
+    if max(map(hosts.count, set(hosts))) > most:
+        return Topology(
+            platform, problem=f"a host has more than {most} devices. Make fewer visible"
+        )
+
+    # Either end of a link may be unable to see the other.
+    seen: dict[Pair, list[str]] = {}
+    for found in gather(_find_links(platform, members)):
+        for (low, high), link in found:
+            seen.setdefault((low, high), []).append(link)
+    links = {
+        pair: min(filter(None, kinds), key=LINKS.index, default="pcie")
+        for pair, kinds in seen.items()
+    }
+    return Topology(platform, {member.id: member for member in members}, links)

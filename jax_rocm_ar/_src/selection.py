@@ -1,0 +1,67 @@
+"""Chooses a kernel for a call, or says why it stays with `jax.lax`.
+
+Every process compiles the same program, so the choice may depend only on what they all know.
+"""
+
+import dataclasses
+import os
+import re
+
+import jax.numpy as jnp
+
+from jax_rocm_ar._src import options, thresholds
+from jax_rocm_ar._src.collective import Collective
+from jax_rocm_ar._src.runtime.topology import Topology
+
+MAX_RANKS = 8
+MAX_BUFFER_BYTES = 2**31
+
+
+class Unsuitable(Exception):
+    """The call is one for `jax.lax`. The message says why."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Choice:
+    algorithm: str
+    reason: str
+    max_blocks: int
+
+
+def _overlaps_calls() -> bool:
+    flags = os.environ.get("XLA_FLAGS", "")
+    modes = re.findall(r"--xla_gpu_command_buffer_scheduling_mode=\W?(\w+)", flags)
+    return bool(modes) and modes[-1].upper().startswith("CONCURRENT")
+
+
+def _require_kernel(collective: Collective, topology: Topology) -> None:
+    if collective.ranks > MAX_RANKS:
+        raise Unsuitable(f"a group of {collective.ranks} ranks is more than {MAX_RANKS}")
+    if collective.largest_buffer_bytes > MAX_BUFFER_BYTES:
+        raise Unsuitable("the message is larger than 2 GiB")
+    if collective.op in ("pmax", "pmin") and jnp.issubdtype(collective.dtype, jnp.complexfloating):
+        raise Unsuitable("the kernels do not order complex numbers")
+    if topology.platform != "cpu" and _overlaps_calls():
+        raise Unsuitable(
+            "concurrent command-buffer scheduling could overlap the kernels; "
+            "take --xla_gpu_command_buffer_scheduling_mode out of XLA_FLAGS"
+        )
+    for group in collective.groups:
+        if obstacle := topology.obstacle(group):
+            raise Unsuitable(obstacle)
+
+
+def choose(collective: Collective, topology: Topology, chosen: options.Options) -> Choice:
+    """Raises `Unsuitable` for a call that is to stay with `jax.lax`."""
+    _require_kernel(collective, topology)
+    max_blocks = topology.resident_blocks(collective.groups)
+    if chosen.algorithm in options.algorithms(collective.op):
+        return Choice(chosen.algorithm, "set by options", max_blocks)
+
+    link = topology.slowest_link(collective.groups)
+    rule = thresholds.find_rule(thresholds.built_in(link), collective.op, collective.ranks)
+    assert rule, "the built-in tables are complete"
+    size = collective.shard_bytes
+    if size > rule.limit and chosen.fallback != "never":
+        raise Unsuitable(f"{size} bytes is past the limit of {rule.limit} in the {link} table")
+    return Choice(rule.algorithm(size), f"the {link} table's choice for {size} bytes", max_blocks)

@@ -1,0 +1,24 @@
+// The XLA FFI handlers. One set serves every collective; jax_rocm_ar/_src/calls.py writes the
+// attributes that say which.
+#pragma once
+
+#include <functional>
+
+#include "xla/ffi/api/c_api.h"
+
+namespace jra {
+
+// Changes whenever the attributes' meaning does, so that an old compiled program is refused.
+inline constexpr int64_t kCallFormat = 1;
+
+// For a GPU: launches on XLA's stream, and may be captured into a graph.
+XLA_FFI_Handler_Bundle StreamHandlers();
+// For XLA's CPU runtime: takes and returns a token, and returns when the result is there.
+XLA_FFI_Handler_Bundle BlockingHandlers();
+// Does nothing. The compiler pass orders loops and XLA's own collectives with it.
+XLA_FFI_Handler* GateHandler();
+
+// A program that is loaded rather than lowered calls this, if the runtime has never been started.
+void OnFirstLoad(std::function<void()> start);
+
+}  // namespace jra

@@ -1,0 +1,109 @@
+// The Python extension of one platform. Only jax_rocm_ar._src calls it.
+#include <nanobind/nanobind.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include "ffi/handlers.h"
+#include "runtime/launch.h"
+#include "runtime/runtime.h"
+
+namespace jra {
+namespace {
+
+namespace nb = nanobind;
+using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
+
+Runtime& TheRuntime() { return Runtime::Instance(); }
+
+nb::capsule Capsule(XLA_FFI_Handler* handler) { return {reinterpret_cast<void*>(handler)}; }
+
+nb::dict Capsules(XLA_FFI_Handler_Bundle bundle) {
+  nb::dict stages;
+  stages["instantiate"] = Capsule(bundle.instantiate);
+  if (bundle.initialize) stages["initialize"] = Capsule(bundle.initialize);
+  stages["execute"] = Capsule(bundle.execute);
+  return stages;
+}
+
+void DefineHandlers(nb::module_& module) {
+  module.def("stream_handlers", [] { return Capsules(StreamHandlers()); });
+  module.def("blocking_handlers", [] { return Capsules(BlockingHandlers()); });
+  module.def("gate_handler", [] { return Capsule(GateHandler()); });
+  // The caller keeps the function alive: a reference of ours would outlive the interpreter.
+  module.def("on_first_load", [](nb::handle start) {
+    OnFirstLoad([start] {
+      const nb::gil_scoped_acquire gil;
+      try {
+        start();
+      } catch (const nb::python_error& error) {
+        throw std::runtime_error(error.what());
+      }
+    });
+  });
+}
+
+void DefineSetUp(nb::module_& module) {
+  module.def("describe", [](int hardware) {
+    const platform::DeviceInfo info = platform::Describe(hardware);
+    return nb::make_tuple(info.name, info.address, info.compute_units);
+  });
+  module.def("link_to", platform::LinkTo);
+  module.def("arena_bytes", ArenaBytes);
+  module.def("set_members", [](const std::vector<std::pair<int64_t, std::string>>& pairs) {
+    std::vector<Member> members;
+    for (const auto& [id, name] : pairs) members.push_back({id, name});
+    TheRuntime().SetMembers(std::move(members));
+  });
+  module.def("add_device", [](uint32_t slot, int xla_ordinal, int hardware) {
+    TheRuntime().AddDevice(slot, xla_ordinal, hardware);
+  });
+  module.def("export_arena", [](uint32_t slot) {
+    const Device& device = TheRuntime().InSlot(slot);
+    const platform::Handle handle = platform::Export(device.hardware(), device.arena());
+    return nb::make_tuple(nb::bytes(handle.bytes.data(), handle.bytes.size()), handle.descriptor);
+  });
+  module.def("import_arena", [](uint32_t slot, uint32_t peer, nb::bytes bytes, int descriptor) {
+    TheRuntime().Import(slot, peer, {std::string(bytes.c_str(), bytes.size()), descriptor});
+  });
+  module.def("connect", [](uint32_t slot, uint32_t peer) { TheRuntime().Connect(slot, peer); });
+  module.def("reset", [](uint32_t slot) { TheRuntime().InSlot(slot).Reset(); });
+  module.def("set_epochs",
+             [](uint32_t slot, uint32_t epoch) { TheRuntime().InSlot(slot).SetEpochs(epoch); });
+  module.def("greet", [](uint32_t slot, uint32_t peer, uint64_t greeting) {
+    Device& device = TheRuntime().InSlot(slot);
+    if (peer >= kMaxSlots || !device.Reaches(peer)) throw std::runtime_error("it is not mapped");
+    device.Greet(peer, greeting);
+  });
+  module.def("greetings", [](uint32_t slot) { return TheRuntime().InSlot(slot).Greetings(); });
+}
+
+void DefineLifecycle(nb::module_& module) {
+  module.def("start", [](double timeout, std::vector<uint64_t> open,
+                         const std::vector<std::pair<int, uint64_t>>& sockets, bool interrupts) {
+    std::vector<Lifeline> lifelines;
+    for (const auto& [descriptor, slots] : sockets) lifelines.push_back({descriptor, slots});
+    TheRuntime().Start(timeout, std::move(open), std::move(lifelines), interrupts);
+  });
+  module.def("hurry", [] { TheRuntime().Hurry(); });
+  module.def("stop", [] { TheRuntime().Stop(); }, WithoutGil());
+  module.def("find_fault", [] { return TheRuntime().FindFault(); }, WithoutGil());
+}
+
+}  // namespace
+}  // namespace jra
+
+// One more macro, so that the name is expanded before NB_MODULE pastes it.
+#define JRA_DEFINE_MODULE(name, variable) NB_MODULE(name, variable)
+
+JRA_DEFINE_MODULE(JRA_MODULE_NAME, module) {
+  module.attr("JAXLIB_VERSION") = JRA_JAXLIB_VERSION;
+  module.attr("CALL_FORMAT") = jra::kCallFormat;
+  module.attr("MAX_SLOTS") = jra::kMaxSlots;
+  module.attr("PACKET_ROUND_BYTES") = jra::kPacketPairs * 8;
+  module.attr("BULK_ROUND_BYTES") = jra::platform::kBulkRegionBytes;
+  jra::DefineHandlers(module);
+  jra::DefineSetUp(module);
+  jra::DefineLifecycle(module);
+}

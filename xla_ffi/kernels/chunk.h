@@ -1,0 +1,162 @@
+// The words of every shard that one block moves in one round, and the steps that algorithms take on
+// them. The same thread reads and writes a position, so a result may overwrite its input.
+#pragma once
+
+#include "kernels/reduce.h"
+#include "kernels/shards.h"
+#include "protocol/rounds.h"
+
+namespace jra {
+
+// Buffers::Input() and Output() return something like a ShardAccess. Each step asks again, so that
+// their fields do not occupy registers in between.
+template <typename Transport, typename Fit, typename Buffers>
+class Chunk {
+ public:
+  using Word = typename Transport::Word;
+  using Row = jra::Row<Word, Fit::kPeers>;
+
+  JRA_DEVICE Chunk(Channels<Fit>& channels, Buffers buffers, uint32_t first, uint32_t count)
+      : channels_(channels), buffers_(buffers), first_(first), count_(count) {}
+
+  // Sends this rank's input to each of `peers`.
+  template <typename Peers = AllPeers>
+  JRA_DEVICE void Broadcast(Peers peers = {}) {
+    Round<Transport, Fit> round(channels_);
+    const auto input = buffers_.Input();
+    Pipeline<kWordsInFlight, Word>(
+        [&](uint32_t index, Word& word) JRA_LAMBDA { word = input.Load(0, first_ + index); },
+        [&](uint32_t index, const Word& word) JRA_LAMBDA {
+          round.Send(peers, index, [&](uint32_t) JRA_LAMBDA -> const Word& { return word; });
+        });
+  }
+
+  // Sends each peer its own shard of the input.
+  JRA_DEVICE void Scatter() {
+    Round<Transport, Fit> round(channels_);
+    const auto input = buffers_.Input();
+    Pipeline<kRowsInFlight, Row>(
+        [&](uint32_t index, Row& row) JRA_LAMBDA {
+          ForEachPeer<Fit>(round.group(), AllPeers{}, [&](uint32_t peer) JRA_LAMBDA {
+            row.peers[peer] = input.Load(RankOf(round.group(), peer), first_ + index);
+          });
+        },
+        [&](uint32_t index, const Row& row) JRA_LAMBDA {
+          round.Send(AllPeers{}, index,
+                     [&](uint32_t peer) JRA_LAMBDA -> const Word& { return row.peers[peer]; });
+        });
+  }
+
+  // The steps below end the round, and return false after a fault.
+
+  // Puts what each peer sent into its shard of the output; with kOwn, this rank's input too.
+  template <bool kOwn = true>
+  JRA_DEVICE bool Gather() {
+    return Receive<kOwn>(
+        AllPeers{}, [](auto& round, const Row& row, uint32_t, auto write) JRA_LAMBDA {
+          if constexpr (kOwn) write(round.group().rank, row.own);
+          ForEachPeer<Fit>(round.group(), AllPeers{}, [&](uint32_t peer) JRA_LAMBDA {
+            write(RankOf(round.group(), peer), row.peers[peer]);
+          });
+        });
+  }
+
+  // Puts the reduction of what all ranks sent into this rank's shard of the output, and with
+  // kForward sends it to every peer in the next round.
+  template <bool kForward = false>
+  JRA_DEVICE bool ReduceAll(const Reduction& reduction) {
+    return Receive<true>(
+        AllPeers{}, [&](auto& round, const Row& row, uint32_t index, auto write) JRA_LAMBDA {
+          const Group& group = round.group();
+          const Word result = Reduce(platform::Reread(reduction),
+                                     InRankOrder(row, group.rank, Fit::PeerCount(group)));
+          if constexpr (kForward) round.SendAhead(index, result);
+          write(group.rank, result);
+        });
+  }
+
+  // Puts what one peer sent into the output. With no peer, that is this rank's input or zeros.
+  JRA_DEVICE bool Take(OnePeer source, bool keeps_own) {
+    return Receive<true>(source, [&](auto& round, const Row& row, uint32_t, auto write) JRA_LAMBDA {
+      Word word = {};
+      if (keeps_own) word = row.own;
+      ForEachPeer<Fit>(round.group(), source,
+                       [&](uint32_t peer) JRA_LAMBDA { word = row.peers[peer]; });
+      write(0, word);
+    });
+  }
+
+ private:
+  static constexpr bool kBatched = platform::kIsGpu && !Fit::kRagged && !Transport::kPolled;
+  static constexpr uint32_t kWordsInFlight = kBatched ? 4 : 1;
+  static constexpr uint32_t kRowsInFlight = kBatched ? kMaxRanks / (Fit::kPeers + 1) : 1;
+
+  template <bool kOwn, typename Peers, typename Use>
+  JRA_DEVICE bool Receive(Peers peers, Use use) {
+    if (Transport::AwaitPeers(channels_)) {
+      Round<Transport, Fit> round(channels_);
+      const auto input = buffers_.Input();
+      const auto output = buffers_.Output();
+      Batches<kRowsInFlight, Row>(
+          [&](uint32_t index, Row& row) JRA_LAMBDA {
+            if constexpr (kOwn) row.own = input.Load(round.group().rank, first_ + index);
+            round.Receive(peers, index, row.peers);
+          },
+          [&](uint32_t index, const Row& row) JRA_LAMBDA {
+            use(round, row, index, [&](uint32_t rank, const Word& word) JRA_LAMBDA {
+              output.Store(rank, first_ + index, word);
+            });
+          });
+    }
+    return channels_.EndRound();
+  }
+
+  template <uint32_t kBatch, typename Item, typename Visit>
+  JRA_DEVICE void ForBatch(uint32_t start, Item (&items)[kBatch], Visit visit) const {
+    JRA_UNROLL
+    for (uint32_t i = 0; i < kBatch; ++i) {
+      const uint32_t index = start + i * platform::ThreadCount();
+      if (i == 0 || index < count_) visit(index, items[i]);
+    }
+  }
+
+  // Loads kBatch items before it uses the first, to keep more memory traffic in flight.
+  template <uint32_t kBatch, typename Item, typename Load, typename Use>
+  JRA_DEVICE void Batches(Load load, Use use) const {
+    JRA_NO_UNROLL
+    for (uint32_t start = platform::Recompute(platform::ThreadIndex()); start < count_;
+         start += kBatch * platform::ThreadCount()) {
+      Item items[kBatch];
+      ForBatch(start, items, load);
+      ForBatch(start, items, use);
+    }
+  }
+
+  // Like Batches, with the first loads ahead of the loop. Otherwise the compiler puts the loop's
+  // set-up first, which waits for the epochs: a second trip to memory in every call.
+  template <uint32_t kBatch, typename Item, typename Load, typename Use>
+  JRA_DEVICE void Pipeline(Load load, Use use) const {
+    if constexpr (!platform::kIsGpu || Fit::kRagged) {
+      Batches<kBatch, Item>(load, use);
+    } else {
+      uint32_t start = platform::Recompute(platform::ThreadIndex());
+      if (start >= count_) return;
+      Item items[kBatch];
+      ForBatch(start, items, load);
+      JRA_NO_UNROLL
+      while (true) {
+        ForBatch(start, items, use);
+        start += kBatch * platform::ThreadCount();
+        if (start >= count_) break;
+        ForBatch(start, items, load);
+      }
+    }
+  }
+
+  Channels<Fit>& channels_;
+  Buffers buffers_;
+  uint32_t first_;
+  uint32_t count_;
+};
+
+}  // namespace jra

@@ -1,0 +1,78 @@
+// Makes kernels of an algorithm: its Step, repeated over the chunks that a block owns.
+#pragma once
+
+#include "kernels/chunk.h"
+#include "kernels/registry.h"
+
+namespace jra {
+
+// Fills words [first, end) of every shard with a repeating pattern.
+template <typename Word, Split kSplit>
+JRA_DEVICE void Fill(const Shards& shards, uint32_t ranks, uint32_t first, uint32_t end,
+                     uint64_t pattern) {
+  const ShardAccess<Word, kSplit, /*kRagged=*/true> output(shards);
+  Word word;
+  JRA_UNROLL
+  for (uint32_t lane = 0; lane < Word::kLanes; ++lane) word.lanes[lane] = pattern >> lane % 2 * 32;
+  JRA_NO_UNROLL
+  for (uint32_t rank = 0; rank < (kSplit == Split::kWhole ? 1 : ranks); ++rank) {
+    JRA_NO_UNROLL
+    for (uint32_t index = first + platform::ThreadIndex(); index < end;
+         index += platform::ThreadCount()) {
+      output.Store(rank, index, word);
+    }
+  }
+}
+
+template <typename Algorithm, typename Transport, typename Fit>
+struct Collective {
+  using Arguments = CollectiveArguments;
+  using Word = typename Transport::Word;
+
+  struct Buffers {
+    const Arguments& arguments;
+    JRA_DEVICE auto Input() const {
+      return ShardAccess<Word, Algorithm::kInput, Fit::kRagged>(arguments.input);
+    }
+    JRA_DEVICE auto Output() const {
+      return ShardAccess<Word, Algorithm::kOutput, Fit::kRagged>(arguments.output);
+    }
+  };
+
+  static JRA_DEVICE void Run(const Arguments& arguments) {
+    Channels<Fit> channels(arguments.group);
+    // The host launches no block without words, so there is always a round.
+    const uint32_t begin = platform::BlockIndex() * arguments.block_words;
+    const uint32_t end = Min(begin + arguments.block_words, arguments.shard_words);
+    uint32_t first = begin;
+    JRA_NO_UNROLL
+    do {
+      const uint32_t count = Min(end - first, Transport::kCapacity);
+      Chunk<Transport, Fit, Buffers> chunk(channels, {arguments}, first, count);
+      if (!Algorithm::Step(chunk, arguments)) break;
+      first += count;
+    } while (first < end);
+    if (JRA_RARELY(!channels.Close())) {
+      Fill<Word, Algorithm::kOutput>(arguments.output, channels.group().size, begin, end,
+                                     platform::Reread(arguments.poison));
+    }
+  }
+};
+
+template <typename Algorithm, typename Transport,
+          template <typename, typename, typename> typename Body>
+Variants MakeVariants() {
+  return {.word_bytes = Transport::Word::kBytes,
+          .for_2 = platform::Entry<Body<Algorithm, Transport, Exactly<2>>>(),
+          .for_4 = platform::Entry<Body<Algorithm, Transport, Exactly<4>>>(),
+          .for_8 = platform::Entry<Body<Algorithm, Transport, Exactly<8>>>(),
+          .for_any = platform::Entry<Body<Algorithm, Transport, AnyCall>>()};
+}
+
+template <typename Algorithm, template <typename, typename, typename> typename Body = Collective>
+Kernel MakeKernel(std::string_view name) {
+  return {name, Algorithm::kInput, Algorithm::kOutput, MakeVariants<Algorithm, Packets, Body>(),
+          MakeVariants<Algorithm, Bulk, Body>()};
+}
+
+}  // namespace jra

@@ -1,0 +1,55 @@
+// What a kernel may ask of its platform. Each vendor's header defines all of it:
+//
+//   ThreadIndex, ThreadCount, BlockIndex   where this thread is
+//   BlockBarrier, BlockAny                 a barrier; one that also tells whether any thread said
+//   true LoadData, StoreData                    plain accesses; on a GPU, aligned to their size
+//   LoadFlag, StoreFlag                    relaxed atomics that peers and the host see
+//   ExchangeLocal                          an atomic swap on this device's own memory
+//   LoadPackets, StorePackets              two packets, each of which arrives whole
+//   PacketPairOffset                       where in a packet region the pair of an index lies
+//   Reread, Recompute                      return their argument, but keep the compiler from
+//   holding
+//                                          in registers what it derives from it; Reread takes only
+//                                          parts of the kernel's arguments
+//   ReleaseWrites, StorePublishingFlag     every writer calls the first and passes a barrier; then
+//   one
+//                                          thread calls the second
+//   LoadPublishingFlag, AcquireWrites      one thread polls with the first and then calls the
+//   second;
+//                                          readers pass a barrier after it
+//   FenceWrites                            this thread's writes land before anything that follows
+//   Clock, Backoff                         ticks; a pause in a wait, true when it is time to look
+//   for
+//                                          faults
+//   PackBf16, PackF16, UnpackF16           conversions that round to nearest even
+//   Entry<Kernel>()                        what platform::Launch takes
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "platform/limits.h"
+
+#define JRA_RARELY(condition) __builtin_expect(static_cast<bool>(condition), false)
+
+namespace jra::platform {
+
+struct PacketPair {
+  uint64_t first;
+  uint64_t second;
+};
+
+struct FloatPair {
+  float low;
+  float high;
+};
+
+}  // namespace jra::platform
+
+#if defined(JRA_PLATFORM_HIP)
+#include "platform/hip_device.h"
+#elif defined(JRA_PLATFORM_CUDA)
+#include "platform/cuda_device.h"
+#else
+#include "platform/host_device.h"
+#endif

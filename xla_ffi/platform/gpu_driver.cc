@@ -1,0 +1,172 @@
+// platform/driver.h for HIP and CUDA.
+#include <algorithm>
+#include <cctype>
+#include <cstdio>
+#include <cstring>
+
+#include "platform/driver.h"
+#include "platform/vendor.h"
+
+namespace jra::platform {
+namespace {
+
+using GpuStream = JRA_GPU(Stream_t);
+using IpcHandle = JRA_GPU(IpcMemHandle_t);
+
+// Destructors cannot throw.
+void LogFailure(JRA_GPU(Error_t) error, const char* what) {
+  if (error == JRA_GPU(Success)) return;
+  vendor::ForgetLastError();
+  std::fprintf(stderr, "jax_rocm_ar: cannot %s: %s\n", what, JRA_GPU(GetErrorString)(error));
+}
+
+// XLA remembers which device is current in each thread, so we put it back.
+class OnDevice {
+ public:
+  explicit OnDevice(int device) : device_(device) {
+    JRA_GPU_CALL(GetDevice, &previous_);
+    if (previous_ != device_) JRA_GPU_CALL(SetDevice, device_);
+  }
+  ~OnDevice() {
+    if (previous_ != device_) LogFailure(JRA_GPU(SetDevice)(previous_), "restore the device");
+  }
+  OnDevice(const OnDevice&) = delete;
+  OnDevice& operator=(const OnDevice&) = delete;
+
+ private:
+  int device_;
+  int previous_ = 0;
+};
+
+std::string Address(int device) {
+  char text[32] = {};
+  JRA_GPU_CALL(DeviceGetPCIBusId, text, sizeof(text), device);
+  std::string address = text;
+  std::ranges::transform(address, address.begin(), [](unsigned char c) { return std::tolower(c); });
+  return address;
+}
+
+template <typename Call>
+void WithIpcAdvice(Call call) {
+  try {
+    call();
+  } catch (const std::runtime_error& error) {
+    throw std::runtime_error(std::string(error.what()) + vendor::kIpcAdvice);
+  }
+}
+
+}  // namespace
+
+DeviceInfo Describe(int device) {
+  int compute_units = 0;
+  JRA_GPU_CALL(DeviceGetAttribute, &compute_units, vendor::kComputeUnits, device);
+  return {vendor::Name(device), Address(device), vendor::TicksPerSecond(device), compute_units};
+}
+
+std::string LinkTo(int device, const std::string& address) {
+  if (address == Address(device)) return "shared";
+  int count = 0;
+  JRA_GPU_CALL(GetDeviceCount, &count);
+  for (int peer = 0; peer < count; ++peer) {
+    if (Address(peer) == address) return vendor::Link(device, peer);
+  }
+  return "";
+}
+
+Shareable AllocateShareable(int device, size_t bytes) {
+  // A smaller allocation could share a page with others, and its handle would export them too.
+  constexpr size_t kPage = 2 << 20;
+  bytes = (bytes + kPage - 1) / kPage * kPage;
+  OnDevice scope(device);
+  void* address = nullptr;
+  vendor::AllocatePolled(&address, bytes);
+  Memory memory(static_cast<std::byte*>(address),
+                [](std::byte* owned) { LogFailure(JRA_GPU(Free)(owned), "free an arena"); });
+  Zero(device, CreateStream(device).get(), address, bytes);
+  return {std::move(memory)};
+}
+
+Memory AllocateHostVisible(int device, size_t bytes) {
+  OnDevice scope(device);
+  void* address = nullptr;
+  vendor::AllocatePinned(&address, bytes);
+  std::memset(address, 0, bytes);
+  return {static_cast<std::byte*>(address),
+          [](std::byte* owned) { LogFailure(vendor::FreePinned(owned), "free pinned memory"); }};
+}
+
+Handle Export(int device, const Shareable& allocation) {
+  OnDevice scope(device);
+  IpcHandle handle = {};
+  WithIpcAdvice([&] { JRA_GPU_CALL(IpcGetMemHandle, &handle, allocation.memory.get()); });
+  return {std::string(reinterpret_cast<const char*>(&handle), sizeof(handle))};
+}
+
+Memory Import(int device, const Handle& handle, size_t) {
+  IpcHandle native;
+  if (handle.bytes.size() != sizeof(native)) throw std::runtime_error("not an IPC handle");
+  std::memcpy(&native, handle.bytes.data(), sizeof(native));
+  OnDevice scope(device);
+  void* address = nullptr;
+  WithIpcAdvice([&] {
+    JRA_GPU_CALL(IpcOpenMemHandle, &address, native, JRA_GPU(IpcMemLazyEnablePeerAccess));
+  });
+  return {static_cast<std::byte*>(address), [](std::byte* mapped) {
+            LogFailure(JRA_GPU(IpcCloseMemHandle)(mapped), "unmap a peer's arena");
+          }};
+}
+
+bool ImportServesPeers() { return vendor::kImportServesPeers; }
+
+void EnablePeerAccess(int device, int peer) {
+  if (device == peer) return;
+  int possible = 0;
+  JRA_GPU_CALL(DeviceCanAccessPeer, &possible, device, peer);
+  if (!possible) throw std::runtime_error("the driver offers no peer access between them");
+  OnDevice scope(device);
+  const auto error = JRA_GPU(DeviceEnablePeerAccess)(peer, 0);
+  if (error == JRA_GPU(ErrorPeerAccessAlreadyEnabled)) return vendor::ForgetLastError();
+  vendor::Check(error, JRA_GPU_PREFIX "DeviceEnablePeerAccess");
+}
+
+std::shared_ptr<void> CreateStream(int device) {
+  OnDevice scope(device);
+  GpuStream stream = nullptr;
+  JRA_GPU_CALL(StreamCreateWithFlags, &stream, JRA_GPU(StreamNonBlocking));
+  return {stream,
+          [](GpuStream owned) { LogFailure(JRA_GPU(StreamDestroy)(owned), "destroy a stream"); }};
+}
+
+void Copy(int device, Stream stream, void* to, const void* from, size_t bytes) {
+  OnDevice scope(device);
+  JRA_GPU_CALL(MemcpyAsync, to, from, bytes, JRA_GPU(MemcpyDefault),
+               static_cast<GpuStream>(stream));
+  Synchronize(device, stream);
+}
+
+void Zero(int device, Stream stream, void* memory, size_t bytes) {
+  OnDevice scope(device);
+  JRA_GPU_CALL(MemsetAsync, memory, 0, bytes, static_cast<GpuStream>(stream));
+  Synchronize(device, stream);
+}
+
+void Synchronize(int device, Stream stream) {
+  OnDevice scope(device);
+  JRA_GPU_CALL(StreamSynchronize, static_cast<GpuStream>(stream));
+}
+
+void Preload(int device, const void* entry) {
+  OnDevice scope(device);
+  JRA_GPU(FuncAttributes) attributes;
+  JRA_GPU_CALL(FuncGetAttributes, &attributes, entry);
+}
+
+void Launch(int device, Stream stream, const void* entry, uint32_t blocks, uint32_t threads,
+            const void* arguments) {
+  OnDevice scope(device);
+  void* parameters[] = {const_cast<void*>(arguments)};
+  JRA_GPU_CALL(LaunchKernel, entry, dim3(blocks), dim3(threads), parameters, 0,
+               static_cast<GpuStream>(stream));
+}
+
+}  // namespace jra::platform

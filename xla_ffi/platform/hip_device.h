@@ -1,0 +1,154 @@
+// platform/device.h for AMD GPUs. docs/amd.md gives the memory-model rules behind it.
+#pragma once
+
+#include <hip/hip_runtime.h>
+
+#define JRA_DEVICE __device__ __forceinline__
+#define JRA_LAMBDA __attribute__((always_inline))
+#define JRA_UNROLL _Pragma("unroll")
+#define JRA_NO_UNROLL _Pragma("nounroll")
+
+namespace jra::platform {
+
+template <typename To, typename From>
+JRA_DEVICE To BitCast(const From& from) {
+  return __builtin_bit_cast(To, from);
+}
+
+// A pointer whose address space the compiler cannot infer would get slow flat_ instructions.
+template <typename T>
+JRA_DEVICE auto* Global(T* pointer) {
+  return (__attribute__((address_space(1))) T*)pointer;
+}
+
+// Clang loads all arguments at the kernel's start and spills those that do not fit.
+template <typename T>
+JRA_DEVICE const T& Reread(const T& argument) {
+  auto* constant = (const __attribute__((address_space(4))) T*)&argument;
+  asm volatile("" : "+s"(constant));
+  return *(const T*)constant;
+}
+
+JRA_DEVICE uint32_t Recompute(uint32_t value) {
+  asm volatile("" : "+v"(value));
+  return value;
+}
+
+JRA_DEVICE uint32_t ThreadIndex() { return __builtin_amdgcn_workitem_id_x(); }
+JRA_DEVICE uint32_t ThreadCount() { return __builtin_amdgcn_workgroup_size_x(); }
+JRA_DEVICE uint32_t BlockIndex() { return __builtin_amdgcn_workgroup_id_x(); }
+
+JRA_DEVICE void BlockBarrier() { __syncthreads(); }
+
+JRA_DEVICE bool BlockAny(bool vote) {
+  __shared__ uint32_t votes[kMaxThreads / kWaveSize];
+  const uint32_t lane = ThreadIndex() % kWaveSize;
+  votes[ThreadIndex() / kWaveSize] = __builtin_amdgcn_ballot_w64(vote) != 0;
+  BlockBarrier();
+  const bool any =
+      __builtin_amdgcn_ballot_w64(lane < ThreadCount() / kWaveSize && votes[lane]) != 0;
+  BlockBarrier();  // The next vote reuses the array.
+  return any;
+}
+
+template <size_t kBytes>
+struct Bits {
+  typedef uint32_t Type __attribute__((ext_vector_type(kBytes / 4)));
+};
+template <>
+struct Bits<1> {
+  using Type = uint8_t;
+};
+
+template <typename T>
+JRA_DEVICE T LoadData(const std::byte* address) {
+  using Raw = typename Bits<sizeof(T)>::Type;
+  const Raw raw = *Global(reinterpret_cast<const Raw*>(address));
+  return BitCast<T>(raw);
+}
+
+template <typename T>
+JRA_DEVICE void StoreData(std::byte* address, const T& value) {
+  using Raw = typename Bits<sizeof(T)>::Type;
+  *Global(reinterpret_cast<Raw*>(address)) = BitCast<Raw>(value);
+}
+
+template <typename T>
+JRA_DEVICE T LoadFlag(const T* flag) {
+  return __hip_atomic_load(Global(flag), __ATOMIC_RELAXED, __HIP_MEMORY_SCOPE_SYSTEM);
+}
+
+template <typename T>
+JRA_DEVICE void StoreFlag(T* flag, T value) {
+  __hip_atomic_store(Global(flag), value, __ATOMIC_RELAXED, __HIP_MEMORY_SCOPE_SYSTEM);
+}
+
+JRA_DEVICE uint32_t ExchangeLocal(uint32_t* word, uint32_t value) {
+  return __hip_atomic_exchange(Global(word), value, __ATOMIC_RELAXED, __HIP_MEMORY_SCOPE_SYSTEM);
+}
+
+// A pair takes two 8-byte instructions. Its halves lie a wave's width apart, so that each
+// instruction covers whole lines: nothing merges partial writes to uncached memory.
+JRA_DEVICE uint32_t PacketPairOffset(uint32_t index) {
+  return (index + index / kWaveSize * kWaveSize) * sizeof(uint64_t);
+}
+
+JRA_DEVICE PacketPair LoadPackets(const std::byte* address) {
+  const auto* first = reinterpret_cast<const uint64_t*>(address);
+  return {LoadFlag(first), LoadFlag(first + kWaveSize)};
+}
+
+JRA_DEVICE void StorePackets(std::byte* address, PacketPair packets) {
+  auto* first = reinterpret_cast<uint64_t*>(address);
+  StoreFlag(first, packets.first);
+  StoreFlag(first + kWaveSize, packets.second);
+}
+
+// A barrier does not wait for other waves' stores, so every wave releases. The wait is spelled out
+// because Clang 20 and 22 can drop the one that belongs after the write-back (LLVM issue 178316).
+JRA_DEVICE void ReleaseWrites() {
+  __builtin_amdgcn_fence(__ATOMIC_RELEASE, "");
+  asm volatile("s_waitcnt vmcnt(0)" ::: "memory");
+}
+
+JRA_DEVICE void FenceWrites() { ReleaseWrites(); }
+JRA_DEVICE void StorePublishingFlag(uint64_t* flag, uint64_t value) { StoreFlag(flag, value); }
+JRA_DEVICE uint64_t LoadPublishingFlag(const uint64_t* flag) { return LoadFlag(flag); }
+
+// The wait holds the barrier back until the invalidation has finished for the other waves too.
+JRA_DEVICE void AcquireWrites() {
+  __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "");
+  asm volatile("s_waitcnt vmcnt(0)" ::: "memory");
+}
+
+// The counter behind wall_clock64(), which ticks at hipDeviceAttributeWallClockRate.
+JRA_DEVICE uint64_t Clock() { return __builtin_amdgcn_s_memrealtime(); }
+JRA_DEVICE bool Backoff(uint32_t polls) { return polls % 256 == 0; }
+
+template <typename Half>
+JRA_DEVICE uint32_t PackHalves(FloatPair pair) {
+  return BitCast<uint16_t>(static_cast<Half>(pair.low)) |
+         uint32_t{BitCast<uint16_t>(static_cast<Half>(pair.high))} << 16;
+}
+
+JRA_DEVICE uint32_t PackBf16(FloatPair pair) { return PackHalves<__bf16>(pair); }
+JRA_DEVICE uint32_t PackF16(FloatPair pair) { return PackHalves<_Float16>(pair); }
+
+JRA_DEVICE FloatPair UnpackF16(uint32_t bits) {
+  return {BitCast<_Float16>(static_cast<uint16_t>(bits)),
+          BitCast<_Float16>(static_cast<uint16_t>(bits >> 16))};
+}
+
+// The parameter is read where it lies: through its name, Reread would make Clang copy it to
+// scratch.
+template <typename Kernel>
+__global__ __launch_bounds__(kMaxThreads) void Run(const typename Kernel::Arguments) {
+  Kernel::Run(*(const typename Kernel::Arguments*)__builtin_amdgcn_kernarg_segment_ptr());
+}
+
+template <typename Kernel>
+const void* Entry() {
+  return reinterpret_cast<const void*>(&Run<Kernel>);
+}
+
+}  // namespace jra::platform

@@ -1,0 +1,30 @@
+// The sizes that differ between a GPU and the host. Safe to include from any compiler.
+#pragma once
+
+#include <cstdint>
+
+namespace jra::platform {
+
+#if defined(JRA_PLATFORM_HOST)
+inline constexpr bool kIsGpu = false;
+inline constexpr uint32_t kMaxBlocks = 1;
+inline constexpr uint32_t kMaxThreads = 1;
+inline constexpr uint32_t kWaveSize = 1;
+inline constexpr uint32_t kBulkWordBytes = 128;
+inline constexpr uint32_t kBulkRegionBytes = 64 << 10;
+#elif defined(JRA_PLATFORM_HIP) || defined(JRA_PLATFORM_CUDA)
+inline constexpr bool kIsGpu = true;
+inline constexpr uint32_t kMaxBlocks = 64;
+inline constexpr uint32_t kMaxThreads = 512;
+#if defined(JRA_PLATFORM_HIP)
+inline constexpr uint32_t kWaveSize = 64;
+#else
+inline constexpr uint32_t kWaveSize = 32;
+#endif
+inline constexpr uint32_t kBulkWordBytes = 16;
+inline constexpr uint32_t kBulkRegionBytes = 48 << 10;
+#else
+#error "Define JRA_PLATFORM_HOST, JRA_PLATFORM_HIP or JRA_PLATFORM_CUDA"
+#endif
+
+}  // namespace jra::platform

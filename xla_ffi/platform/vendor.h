@@ -1,0 +1,103 @@
+// The runtime calls of HIP and CUDA under one spelling, and the few in which they really differ.
+#pragma once
+
+#include <stdexcept>
+#include <string>
+
+#if defined(JRA_PLATFORM_HIP)
+#include <hip/hip_runtime_api.h>
+#define JRA_GPU(name) hip##name
+#define JRA_GPU_PREFIX "hip"
+#else
+#include <cuda_runtime_api.h>
+#define JRA_GPU(name) cuda##name
+#define JRA_GPU_PREFIX "cuda"
+#endif
+
+#define JRA_GPU_CALL(name, ...) \
+  ::jra::platform::vendor::Check(JRA_GPU(name)(__VA_ARGS__), JRA_GPU_PREFIX #name)
+
+namespace jra::platform::vendor {
+
+// XLA would take an error that we leave behind for its own.
+inline void ForgetLastError() { static_cast<void>(JRA_GPU(GetLastError)()); }
+
+inline void Check(JRA_GPU(Error_t) error, const char* call) {
+  if (error == JRA_GPU(Success)) return;
+  ForgetLastError();
+  throw std::runtime_error(std::string(call) + " failed: " + JRA_GPU(GetErrorString)(error));
+}
+
+#if defined(JRA_PLATFORM_HIP)
+
+inline constexpr const char* kIpcAdvice =
+    "; sharing GPU memory needs HSA_ENABLE_IPC_MODE_LEGACY set on some systems and unset on "
+    "others, so try it the other way";
+inline constexpr bool kImportServesPeers = true;
+inline constexpr auto kComputeUnits = hipDeviceAttributeMultiprocessorCount;
+
+// Fine-grained memory would not do: gfx942 and gfx950 cache it like any other.
+inline void AllocatePolled(void** memory, size_t bytes) {
+  JRA_GPU_CALL(ExtMallocWithFlags, memory, bytes, hipDeviceMallocUncached);
+}
+
+inline void AllocatePinned(void** memory, size_t bytes) {
+  JRA_GPU_CALL(HostMalloc, memory, bytes,
+               hipHostMallocPortable | hipHostMallocMapped | hipHostMallocCoherent);
+}
+
+inline hipError_t FreePinned(void* memory) { return hipHostFree(memory); }
+
+inline std::string Name(int device) {
+  char name[256] = {};
+  JRA_GPU_CALL(DeviceGetName, name, sizeof(name) - 1, device);
+  return name;
+}
+
+inline double TicksPerSecond(int device) {
+  int kilohertz = 0;
+  JRA_GPU_CALL(DeviceGetAttribute, &kilohertz, hipDeviceAttributeWallClockRate, device);
+  if (kilohertz <= 0) throw std::runtime_error("HIP reports no wall clock to bound waits with");
+  return kilohertz * 1e3;
+}
+
+inline std::string Link(int device, int peer) {
+  constexpr uint32_t kXgmi = 4;  // HSA_AMD_LINK_INFO_TYPE_XGMI
+  uint32_t type = 0, hops = 0;
+  JRA_GPU_CALL(ExtGetLinkTypeAndHopCount, device, peer, &type, &hops);
+  return type == kXgmi ? "xgmi" : "pcie";
+}
+
+#else
+
+inline constexpr const char* kIpcAdvice =
+    "; in containers, share the host's IPC and PID namespaces";
+inline constexpr bool kImportServesPeers = false;
+inline constexpr auto kComputeUnits = cudaDevAttrMultiProcessorCount;
+
+inline void AllocatePolled(void** memory, size_t bytes) { JRA_GPU_CALL(Malloc, memory, bytes); }
+
+inline void AllocatePinned(void** memory, size_t bytes) {
+  JRA_GPU_CALL(HostAlloc, memory, bytes, cudaHostAllocPortable | cudaHostAllocMapped);
+}
+
+inline cudaError_t FreePinned(void* memory) { return cudaFreeHost(memory); }
+
+inline std::string Name(int device) {
+  cudaDeviceProp properties;
+  JRA_GPU_CALL(GetDeviceProperties, &properties, device);
+  return properties.name;
+}
+
+inline double TicksPerSecond(int) { return 1e9; }
+
+// NVLink carries atomics between GPUs, and PCIe does not.
+inline std::string Link(int device, int peer) {
+  int atomics = 0;
+  JRA_GPU_CALL(DeviceGetP2PAttribute, &atomics, cudaDevP2PAttrNativeAtomicSupported, device, peer);
+  return atomics ? "nvlink" : "pcie";
+}
+
+#endif
+
+}  // namespace jra::platform::vendor

@@ -1,0 +1,77 @@
+// The layout of an arena: one Control, then a Channel for each (sending device, block).
+// Nothing in it depends on a call's grid or group, so any devices of a host form a group for free.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "platform/limits.h"
+
+namespace jra {
+
+inline constexpr uint32_t kMaxRanks = 8;   // in one group
+inline constexpr uint32_t kMaxSlots = 64;  // devices on one host; a slot is a device's index there
+inline constexpr uint32_t kMaxPeers = kMaxRanks - 1;
+inline constexpr uint32_t kNoPeer = kMaxPeers;
+inline constexpr uint32_t kPacketPairs = 1536;  // in a bank; each is 16 bytes, half of them data
+
+// The top bit keeps an epoch apart from zeroed memory.
+inline constexpr uint32_t kFirstEpoch = 0x80000000;
+inline constexpr uint32_t kLastEpoch = 0xffffffff;
+
+// Raw data never lies where a flag is polled, or it could pass for one.
+struct Bank {
+  alignas(256) uint64_t header;
+  alignas(256) std::byte packets[kPacketPairs * 16];
+  alignas(256) std::byte bulk[platform::kBulkRegionBytes];
+};
+
+struct Channel {
+  Bank banks[2];
+};
+
+// Graphs replay frozen arguments, so what changes from call to call lives here.
+struct alignas(128) BlockState {
+  uint32_t running;
+  uint32_t epochs[kMaxSlots];  // of the next round with each peer
+};
+
+struct alignas(256) Control {
+  alignas(128) uint64_t abort;  // a Fault, written by this device or a peer; stays until init
+  alignas(128) uint64_t greetings[kMaxSlots];
+  BlockState blocks[platform::kMaxBlocks];
+};
+
+// Host memory, so that the host reads and writes it while kernels run. Only slow paths touch it.
+struct HostPage {
+  uint64_t fault;           // the first Fault that this device met
+  uint64_t peer_signature;  // of the other call, after a mismatch
+  uint64_t patience;        // ticks << 8 | the FaultKind to report when they have passed
+  uint64_t departed;        // a bit for each slot whose process has exited or shut down
+};
+
+constexpr size_t ArenaBytes(uint32_t slots) {
+  return sizeof(Control) + size_t{slots - 1} * platform::kMaxBlocks * sizeof(Channel);
+}
+static_assert(ArenaBytes(8) <= 64 << 20);
+
+// Where the channels, one per block, through which `sender` writes begin in the arena of `owner`.
+constexpr uint32_t ChannelsOffset(uint32_t owner, uint32_t sender) {
+  return sizeof(Control) + (sender - (sender > owner)) * platform::kMaxBlocks * sizeof(Channel);
+}
+
+// One rank's view of a call's group; a kernel argument. Its peers are the other ranks, in order.
+struct Group {
+  Control* control;
+  uint32_t size;
+  uint32_t rank;
+  uint32_t slot;
+  uint32_t signature;
+  uint32_t slots[kMaxPeers];
+  uint32_t inboxes[kMaxPeers];  // offsets in this rank's arena
+  std::byte* outboxes[kMaxPeers];
+  Control* controls[kMaxPeers];
+  HostPage* host;
+};
+
+}  // namespace jra

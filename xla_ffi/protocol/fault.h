@@ -1,0 +1,35 @@
+// A fault's record. It is 8 bytes, so that it reaches peers and the host whole.
+#pragma once
+
+#include <cstdint>
+
+namespace jra {
+
+enum class FaultKind : uint8_t {
+  kNone,
+  kTimeout,
+  kMismatch,
+  kDeparted,
+  kInterrupted,
+  kShutdown,
+  kOverlap,
+  kMisplaced,
+};
+
+// Kernels put it together with shifts, in this order from the lowest bit.
+struct Fault {
+  uint64_t kind : 8;
+  uint64_t peer_slot : 8;
+  uint64_t peer_rank : 4;
+  uint64_t reporter_rank : 4;
+  uint64_t reporter_slot : 8;
+  uint64_t signature : 32;
+};
+static_assert(sizeof(Fault) == sizeof(uint64_t));
+
+inline constexpr uint32_t kFaultPeerSlotShift = 8;
+inline constexpr uint32_t kFaultPeerRankShift = 16;
+inline constexpr uint32_t kFaultReporterRankShift = 20;
+inline constexpr uint32_t kFaultReporterSlotShift = 24;
+
+}  // namespace jra

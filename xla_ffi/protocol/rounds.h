@@ -1,0 +1,124 @@
+// The two kinds of round. A kernel uses either in the same way:
+//
+//   Send...  AwaitPeers  Receive...  Channels::EndRound
+//
+// A thread that has received an index from every peer may also SendAhead, into the next round:
+// their data proves that they have finished the round before, whose bank that is.
+#pragma once
+
+#include "protocol/channels.h"
+#include "protocol/word.h"
+
+namespace jra {
+
+// Data travels in packets, 4 bytes beside the epoch in an 8-byte atomic. No fence is needed.
+struct Packets {
+  using Word = jra::Word<8>;
+  static constexpr uint32_t kCapacity = kPacketPairs;
+  static constexpr bool kPolled = true;
+
+  static JRA_DEVICE void Store(const Group& group, uint32_t peer, uint32_t epoch, uint32_t index,
+                               const Word& word) {
+    const uint64_t flag = uint64_t{epoch} << 32;
+    platform::StorePackets(Outbox(group, peer, epoch, PacketOffset(index)),
+                           {flag | word.lanes[0], flag | word.lanes[1]});
+  }
+
+  template <typename Fit>
+  static JRA_DEVICE bool AwaitPeers(Channels<Fit>& channels) {
+    channels.template ExchangeHeaders</*kPublishing=*/false>();
+    return !channels.failed();
+  }
+
+  template <typename Fit, typename Peers>
+  static JRA_DEVICE void Load(Channels<Fit>& channels, const Group& group, Peers peers,
+                              uint32_t index, Word (&words)[Fit::kPeers]) {
+    Wait wait;
+    uint32_t missing;
+    do {
+      // All loads start before the first is looked at.
+      platform::PacketPair packets[Fit::kPeers];
+      ForEachPeer<Fit>(group, peers, [&](uint32_t peer) JRA_LAMBDA {
+        packets[peer] =
+            platform::LoadPackets(Inbox(group, peer, channels.epoch(peer), PacketOffset(index)));
+      });
+      missing = kNoPeer;
+      ForEachPeer<Fit>(group, peers, [&](uint32_t peer) JRA_LAMBDA {
+        const auto [first, second] = packets[peer];
+        const uint32_t epoch = channels.epoch(peer);
+        const uint32_t stale = (uint32_t(first >> 32) ^ epoch) | (uint32_t(second >> 32) ^ epoch);
+        missing = stale ? peer : missing;
+        words[peer] = {static_cast<uint32_t>(first), static_cast<uint32_t>(second)};
+      });
+    } while (missing != kNoPeer && channels.KeepWaiting(wait, missing));
+  }
+};
+
+// Data travels raw, at twice the density, and the header that follows a release vouches for it.
+struct Bulk {
+  using Word = jra::Word<platform::kBulkWordBytes>;
+  static constexpr uint32_t kCapacity = platform::kBulkRegionBytes / Word::kBytes;
+  static constexpr bool kPolled = false;
+
+  static JRA_DEVICE uint32_t Offset(uint32_t index) {
+    return uint32_t{offsetof(Bank, bulk)} + index * Word::kBytes;
+  }
+
+  static JRA_DEVICE void Store(const Group& group, uint32_t peer, uint32_t epoch, uint32_t index,
+                               const Word& word) {
+    platform::StoreData(Outbox(group, peer, epoch, Offset(index)), word);
+  }
+
+  template <typename Fit>
+  static JRA_DEVICE bool AwaitPeers(Channels<Fit>& channels) {
+    platform::ReleaseWrites();
+    channels.Agree();  // If any thread has kept its data back, no header may vouch for it.
+    channels.template ExchangeHeaders</*kPublishing=*/true>();
+    return channels.Agree();
+  }
+
+  template <typename Fit, typename Peers>
+  static JRA_DEVICE void Load(Channels<Fit>& channels, const Group& group, Peers peers,
+                              uint32_t index, Word (&words)[Fit::kPeers]) {
+    ForEachPeer<Fit>(group, peers, [&](uint32_t peer) JRA_LAMBDA {
+      words[peer] =
+          platform::LoadData<Word>(Inbox(group, peer, channels.epoch(peer), Offset(index)));
+    });
+  }
+};
+
+template <typename Transport, typename Fit>
+class Round {
+ public:
+  using Word = typename Transport::Word;
+
+  JRA_DEVICE explicit Round(Channels<Fit>& channels)
+      : channels_(channels), group_(channels.group()) {}
+
+  JRA_DEVICE const Group& group() const { return group_; }
+
+  // Sends each of `peers` the word `word_for(peer)`.
+  template <bool kAhead = false, typename Peers, typename WordFor>
+  JRA_DEVICE void Send(Peers peers, uint32_t index, WordFor word_for) {
+    if (channels_.failed()) return;
+    ForEachPeer<Fit>(group_, peers, [&](uint32_t peer) JRA_LAMBDA {
+      const uint32_t epoch = channels_.epoch(peer);
+      Transport::Store(group_, peer, kAhead ? NextEpoch(epoch) : epoch, index, word_for(peer));
+    });
+  }
+
+  JRA_DEVICE void SendAhead(uint32_t index, const Word& word) {
+    Send<true>(AllPeers{}, index, [&](uint32_t) JRA_LAMBDA -> const Word& { return word; });
+  }
+
+  template <typename Peers>
+  JRA_DEVICE void Receive(Peers peers, uint32_t index, Word (&words)[Fit::kPeers]) {
+    Transport::Load(channels_, group_, peers, index, words);
+  }
+
+ private:
+  Channels<Fit>& channels_;
+  const Group& group_;
+};
+
+}  // namespace jra

@@ -1,0 +1,110 @@
+#include "runtime/device.h"
+
+#include <algorithm>
+#include <bit>
+
+#include "kernels/registry.h"
+
+namespace jra {
+namespace {
+
+std::optional<Fault> AsFault(uint64_t word) {
+  return word ? std::optional(std::bit_cast<Fault>(word)) : std::nullopt;
+}
+
+}  // namespace
+
+Device::Device(int hardware, uint32_t slot, uint32_t slots)
+    : hardware_(hardware),
+      slot_(slot),
+      slots_(slots),
+      ticks_per_second_(platform::Describe(hardware).ticks_per_second),
+      stream_(platform::CreateStream(hardware)),
+      arena_(platform::AllocateShareable(hardware, ArenaBytes(slots))),
+      page_(platform::AllocateHostVisible(hardware, sizeof(HostPage))) {
+  Attach(slot, arena_.memory.get());
+  for (const Kernel& kernel : Kernels()) {
+    for (const Variants& variants : {kernel.packets, kernel.bulk}) {
+      for (const void* entry : {variants.for_2, variants.for_4, variants.for_8, variants.for_any}) {
+        platform::Preload(hardware, entry);
+      }
+    }
+  }
+  platform::Preload(hardware, CheckPlacementEntry());
+}
+
+void Device::Attach(uint32_t peer, std::byte* arena) {
+  arenas_.at(peer) = reinterpret_cast<Control*>(arena);
+}
+
+void Device::Reset() {
+  platform::Zero(hardware_, stream_.get(), control(), ArenaBytes(slots_));
+  SetEpochs(kFirstEpoch);
+  page() = {};
+}
+
+void Device::SetEpochs(uint32_t epoch) {
+  BlockState state = {};
+  std::ranges::fill(state.epochs, epoch | kFirstEpoch);
+  const std::vector<BlockState> blocks(platform::kMaxBlocks, state);
+  platform::Copy(hardware_, stream_.get(), control()->blocks, blocks.data(),
+                 sizeof(Control::blocks));
+}
+
+void Device::Greet(uint32_t peer, uint64_t greeting) {
+  const GreetArguments arguments = {&arenas_.at(peer)->greetings[slot_], greeting};
+  platform::Launch(hardware_, stream_.get(), GreetEntry(), 1, 1, &arguments);
+  platform::Synchronize(hardware_, stream_.get());
+}
+
+std::vector<uint64_t> Device::Greetings() {
+  std::vector<uint64_t> greetings(slots_);
+  platform::Copy(hardware_, stream_.get(), greetings.data(), control()->greetings,
+                 slots_ * sizeof(uint64_t));
+  return greetings;
+}
+
+void Device::SetPatience(double seconds, FaultKind kind) {
+  const auto ticks = static_cast<uint64_t>(std::min(seconds * ticks_per_second_, 0x1p55));
+  std::atomic_ref(page().patience).store(ticks << 8 | static_cast<uint8_t>(kind));
+}
+
+void Device::MarkDeparted(uint64_t slots) { std::atomic_ref(page().departed).fetch_or(slots); }
+
+std::optional<Fault> Device::ReportedFault() const {
+  return AsFault(std::atomic_ref(page().fault).load());
+}
+
+std::optional<Fault> Device::AnyFault() {
+  if (const auto fault = ReportedFault()) return fault;
+  uint64_t word = 0;
+  if constexpr (platform::kIsGpu) {
+    platform::Copy(hardware_, stream_.get(), &word, &control()->abort, sizeof(word));
+  } else {
+    word = std::atomic_ref(control()->abort).load();
+  }
+  return AsFault(word);
+}
+
+uint32_t Device::PeerSignature() const {
+  return static_cast<uint32_t>(std::atomic_ref(page().peer_signature).load());
+}
+
+void Device::Join(Group& group, uint32_t peer) const {
+  if (peer == slot_) {
+    group.control = control();
+    group.host = &page();
+    group.rank = group.size;
+    group.slot = slot_;
+  } else {
+    const uint32_t index = group.size - (group.control != nullptr);
+    group.slots[index] = peer;
+    group.inboxes[index] = ChannelsOffset(slot_, peer);
+    group.outboxes[index] =
+        reinterpret_cast<std::byte*>(arenas_[peer]) + ChannelsOffset(peer, slot_);
+    group.controls[index] = arenas_[peer];
+  }
+  ++group.size;
+}
+
+}  // namespace jra

@@ -1,0 +1,36 @@
+// Checks a call's buffers, works out its grid, and launches its kernel. Allocates nothing.
+#pragma once
+
+#include <span>
+#include <string_view>
+
+#include "kernels/arguments.h"
+#include "kernels/registry.h"
+#include "runtime/device.h"
+
+namespace jra {
+
+// Kernels count bytes in 32 bits.
+inline constexpr size_t kMaxBufferBytes = size_t{1} << 31;
+
+struct Buffer {
+  std::span<std::byte> bytes;
+  size_t run_bytes = 0;  // for Split::kRuns: how much of a shard is contiguous
+};
+
+struct Call {
+  const Kernel& kernel;
+  bool bulk;
+  uint32_t max_blocks;
+  uint32_t min_block_words;
+  Reduction reduction = {};
+  uint64_t poison = 0;
+  Route route = {};
+};
+
+// These throw std::runtime_error.
+const Kernel& FindKernel(std::string_view name);
+void LaunchCollective(const Device& device, platform::Stream stream, const Group& group,
+                      const Call& call, Buffer input, Buffer output);
+
+}  // namespace jra

@@ -1,0 +1,164 @@
+#include "runtime/runtime.h"
+
+#include <unistd.h>
+
+#include <algorithm>
+#include <cstdio>
+#include <cstdlib>
+#include <stdexcept>
+
+namespace jra {
+namespace {
+
+// After Ctrl-C or shutdown(), calls whose peers are merely a little late still finish.
+constexpr double kGraceSeconds = 2;
+
+[[noreturn]] void RefuseOtherDevices(int64_t id, const char* problem) {
+  throw std::runtime_error("This program was compiled for other devices: device " +
+                           std::to_string(id) + problem + ". Compile or export it again here.");
+}
+
+}  // namespace
+
+Runtime& Runtime::Instance() {
+  static auto* const instance = new Runtime;
+  return *instance;
+}
+
+void Runtime::SetMembers(std::vector<Member> members) {
+  if (members.size() > kMaxSlots) throw std::runtime_error("too many devices on one host");
+  if (!members_.empty() && !std::ranges::equal(members, members_, {}, &Member::id, &Member::id)) {
+    throw std::runtime_error(
+        "JAX's devices have changed since the first init(). Start a new process for them.");
+  }
+  std::vector<std::string> names;
+  for (const Member& member : members) names.push_back(member.name);
+  reporter_.NameDevices(std::move(names));
+  members_ = std::move(members);
+}
+
+void Runtime::AddDevice(uint32_t slot, int xla_ordinal, int hardware) {
+  if (IsLocal(slot)) return;
+  auto device = std::make_unique<Device>(hardware, slot, members_.size());
+  by_ordinal_[xla_ordinal] = device.get();
+  devices_[slot] = std::move(device);
+}
+
+Device& Runtime::InSlot(uint32_t slot) {
+  if (!IsLocal(slot)) throw std::runtime_error("it has no arena");
+  return *devices_.at(slot);
+}
+
+void Runtime::Connect(uint32_t slot, uint32_t local_peer) {
+  Device& device = InSlot(slot);
+  const Device& peer = InSlot(local_peer);
+  platform::EnablePeerAccess(device.hardware(), peer.hardware());
+  device.Attach(local_peer, peer.arena().memory.get());
+}
+
+void Runtime::Import(uint32_t slot, uint32_t remote_peer, const platform::Handle& handle) {
+  Device& device = InSlot(slot);
+  if (device.Reaches(remote_peer)) return;
+  auto mapping = imports_.find(remote_peer);
+  if (mapping != imports_.end() && platform::ImportServesPeers()) {
+    platform::EnablePeerAccess(device.hardware(), mapping->second.hardware);
+  } else {
+    auto memory = platform::Import(device.hardware(), handle, ArenaBytes(members_.size()));
+    mapping = imports_.emplace(remote_peer, Mapping{std::move(memory), device.hardware()});
+  }
+  device.Attach(remote_peer, mapping->second.memory.get());
+}
+
+void Runtime::Start(double timeout_seconds, std::vector<uint64_t> open,
+                    std::vector<Lifeline> lifelines, bool watch_interrupts) {
+  Stop();
+  timeout_seconds_ = timeout_seconds;
+  open_ = std::move(open);
+  hurrying_ = logged_ = false;
+  Observe({});
+  watchdog_ = std::make_unique<Watchdog>(std::move(lifelines), watch_interrupts,
+                                         [this](auto observation) { Observe(observation); });
+  if (!has_started_.exchange(true)) {
+    // The watchdog reads pinned memory, which the vendor's own exit handler unmaps. That one was
+    // registered earlier, so it runs later. A forked child has no watchdog to stop.
+    static const pid_t owner = getpid();
+    std::atexit([] {
+      if (getpid() == owner) Instance().watchdog_.reset();
+    });
+  }
+  running_ = true;
+}
+
+void Runtime::Hurry() { hurrying_ = true; }
+
+void Runtime::Stop() {
+  running_ = false;
+  watchdog_.reset();
+}
+
+void Runtime::Observe(Watchdog::Observation observation) {
+  const FaultKind kind = observation.interrupted ? FaultKind::kInterrupted
+                         : hurrying_             ? FaultKind::kShutdown
+                                                 : FaultKind::kTimeout;
+  for (const auto& [slot, device] : devices_) {
+    device->SetPatience(kind == FaultKind::kTimeout ? timeout_seconds_ : kGraceSeconds, kind);
+    device->MarkDeparted(observation.departed_slots);
+    const auto fault = device->ReportedFault();
+    if (fault && !logged_) {
+      logged_ = true;
+      std::fprintf(stderr, "jax_rocm_ar: %s\n", Explain(*device, *fault).c_str());
+    }
+  }
+}
+
+Device& Runtime::DeviceFor(int xla_ordinal) {
+  if (!running_) {
+    throw std::runtime_error(
+        "jax_rocm_ar is not initialised, or has been shut down. Call jax_rocm_ar.init() in every "
+        "process, after jax.distributed.initialize() if there are several.");
+  }
+  const auto found = by_ordinal_.find(xla_ordinal);
+  if (found == by_ordinal_.end()) RefuseOtherDevices(xla_ordinal, " has no arena");
+  return *found->second;
+}
+
+Group Runtime::GroupOf(const Device& device, std::span<const int64_t> groups) const {
+  const int64_t self = IdOf(device.slot());
+  while (!groups.empty()) {
+    const auto size = static_cast<size_t>(groups[0]);
+    if (size > kMaxRanks || size >= groups.size()) throw std::runtime_error("malformed groups");
+    const auto ids = groups.subspan(1, size);
+    groups = groups.subspan(1 + size);
+    if (std::ranges::count(ids, self) != 1) continue;
+
+    Group group = {};
+    for (const int64_t id : ids) {
+      const uint32_t slot = std::ranges::find(members_, id, &Member::id) - members_.begin();
+      if (slot == members_.size()) RefuseOtherDevices(id, " is not on this host");
+      if (id != self && !(open_[device.slot()] >> slot & 1)) {
+        RefuseOtherDevices(id, " cannot be reached (see the warning from init)");
+      }
+      device.Join(group, slot);
+    }
+    return group;
+  }
+  RefuseOtherDevices(self, " is in none of its groups");
+}
+
+std::string Runtime::Explain(const Device& device, Fault fault) const {
+  const bool own = fault.reporter_slot == device.slot();
+  return reporter_.Explain(fault, own ? device.PeerSignature() : 0, timeout_seconds_);
+}
+
+void Runtime::ThrowIfReported(const Device& device) const {
+  if (const auto fault = device.ReportedFault()) throw std::runtime_error(Explain(device, *fault));
+}
+
+std::optional<std::string> Runtime::FindFault() {
+  for (const auto& [slot, device] : devices_) {
+    if (const auto fault = device->AnyFault()) return Explain(*device, *fault);
+  }
+  return std::nullopt;
+}
+
+}  // namespace jra

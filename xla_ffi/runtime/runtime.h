@@ -1,0 +1,80 @@
+// This process's share of a host's devices.
+//
+// Arenas stay mapped until the process ends. So kernels can take their addresses by value, with no
+// table to read first, and a graph that is replayed after shutdown still points at valid memory.
+#pragma once
+
+#include <map>
+#include <memory>
+#include <span>
+#include <string>
+
+#include "runtime/device.h"
+#include "runtime/reporter.h"
+#include "runtime/watchdog.h"
+
+namespace jra {
+
+// A device of this host, in any process. Its slot is its index in the list of all of them.
+struct Member {
+  int64_t id;  // JAX's global id
+  std::string name;
+};
+
+class Runtime {
+ public:
+  // Never destroyed: queued work may still call it while the process exits.
+  static Runtime& Instance();
+
+  // Set-up, while the runtime is stopped. Repeating a step that has succeeded does nothing.
+  void SetMembers(std::vector<Member> members);
+  void AddDevice(uint32_t slot, int xla_ordinal, int hardware);
+  void Connect(uint32_t slot, uint32_t local_peer);
+  void Import(uint32_t slot, uint32_t remote_peer, const platform::Handle& handle);
+  Device& InSlot(uint32_t slot);
+
+  // `open` has, for each slot, a bit for each slot that it may exchange data with.
+  void Start(double timeout_seconds, std::vector<uint64_t> open, std::vector<Lifeline> lifelines,
+             bool watch_interrupts);
+  // From now on a wait that does not end soon is a fault.
+  void Hurry();
+  void Stop();
+  bool has_started() const { return has_started_; }
+
+  // These throw std::runtime_error, with the cause and the cure.
+  Device& DeviceFor(int xla_ordinal);
+  // `groups` lists each group's size and then its members' ids.
+  Group GroupOf(const Device& device, std::span<const int64_t> groups) const;
+  void ThrowIfReported(const Device& device) const;
+
+  // Describes a fault of any of this process's devices, if there is one.
+  std::optional<std::string> FindFault();
+
+  int64_t IdOf(uint32_t slot) const { return members_[slot].id; }
+  bool IsLocal(uint32_t slot) const { return devices_.contains(slot); }
+  Reporter& reporter() { return reporter_; }
+
+ private:
+  struct Mapping {
+    platform::Memory memory;
+    int hardware;
+  };
+
+  void Observe(Watchdog::Observation observation);
+  std::string Explain(const Device& device, Fault fault) const;
+
+  std::vector<Member> members_;
+  std::map<uint32_t, std::unique_ptr<Device>> devices_;
+  std::map<int, Device*> by_ordinal_;
+  std::multimap<uint32_t, Mapping> imports_;
+  std::vector<uint64_t> open_;
+  double timeout_seconds_ = 0;
+  Reporter reporter_;
+  std::atomic<bool> running_ = false;
+  std::atomic<bool> has_started_ = false;
+  std::atomic<bool> hurrying_ = false;
+  bool logged_ = false;
+  std::unique_ptr<Watchdog> watchdog_;
+};
+
+}  // namespace jra

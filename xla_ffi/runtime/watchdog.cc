@@ -1,0 +1,75 @@
+#include "runtime/watchdog.h"
+
+#include <poll.h>
+#include <signal.h>
+
+#include <chrono>
+
+namespace jra {
+namespace {
+
+constexpr int kPeriodMilliseconds = 50;
+constexpr auto kInterruptLasts = std::chrono::seconds(3);
+
+std::atomic<uint32_t> interrupts = 0;
+struct sigaction python_action;
+
+void CountInterrupt(int signal) {
+  ++interrupts;
+  python_action.sa_handler(signal);
+}
+
+// Python runs its handlers between bytecodes, so never while its main thread waits for a kernel.
+// Ours goes in front of its own, once: a handler that the user installs later replaces both.
+void WatchInterrupts() {
+  static const bool installed = [] {
+    if (sigaction(SIGINT, nullptr, &python_action) != 0) return false;
+    if (python_action.sa_flags & SA_SIGINFO || python_action.sa_handler == SIG_DFL ||
+        python_action.sa_handler == SIG_IGN) {
+      return false;
+    }
+    struct sigaction action = python_action;
+    action.sa_handler = CountInterrupt;
+    return sigaction(SIGINT, &action, nullptr) == 0;
+  }();
+  static_cast<void>(installed);
+}
+
+}  // namespace
+
+Watchdog::Watchdog(std::vector<Lifeline> lifelines, bool watch_interrupts,
+                   std::function<void(Observation)> observe) {
+  if (watch_interrupts) WatchInterrupts();
+  thread_ = std::thread(&Watchdog::Watch, this, std::move(lifelines), std::move(observe));
+}
+
+Watchdog::~Watchdog() {
+  stopping_ = true;
+  thread_.join();
+}
+
+void Watchdog::Watch(std::vector<Lifeline> lifelines,
+                     const std::function<void(Observation)>& observe) {
+  std::vector<pollfd> sockets;
+  for (const Lifeline& lifeline : lifelines) sockets.push_back({lifeline.descriptor, POLLRDHUP, 0});
+  uint64_t departed = 0;
+  uint32_t seen_interrupts = interrupts;
+  std::chrono::steady_clock::time_point interrupted_until;
+  while (!stopping_) {
+    if (poll(sockets.data(), sockets.size(), kPeriodMilliseconds) > 0) {
+      for (size_t i = 0; i < sockets.size(); ++i) {
+        if (sockets[i].revents == 0) continue;
+        departed |= lifelines[i].slots;
+        sockets[i].fd = -1;
+      }
+    }
+    const auto now = std::chrono::steady_clock::now();
+    if (const uint32_t count = interrupts; count != seen_interrupts) {
+      seen_interrupts = count;
+      interrupted_until = now + kInterruptLasts;
+    }
+    observe({departed, now < interrupted_until});
+  }
+}
+
+}  // namespace jra
