@@ -2,7 +2,9 @@
 
 import dataclasses
 import functools
-import importlib
+import importlib.machinery
+import importlib.util
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -27,11 +29,28 @@ class Backend:
     target_prefix: str = TARGET_PREFIX
 
 
+def _library_folder() -> Path:
+    """Run from a source folder, or installed as editable, the package's build lies elsewhere."""
+    beside = Path(__file__).parent / "lib"
+    installed = (Path(entry, "jax_rocm_ar", "_src", "lib") for entry in sys.path)
+    return next((folder for folder in (beside, *installed) if folder.is_dir()), beside)
+
+
 def build_report() -> dict[str, str]:
     """What the build said of each extension."""
-    report = Path(__file__).parent / "lib" / "build_report.txt"
+    report = _library_folder() / "build_report.txt"
     lines = report.read_text().splitlines() if report.exists() else []
     return dict(line.split(": ", 1) for line in lines)
+
+
+def _load_extension(extension: str) -> Any:
+    name = f"jax_rocm_ar._src.lib._{extension}"
+    spec = importlib.machinery.PathFinder.find_spec(name, [str(_library_folder())])
+    if not spec or not spec.loader:
+        raise ImportError(f"{_library_folder()} has no build for this Python")
+    module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
 
 
 def _release(version: str) -> tuple[int, ...]:
@@ -39,7 +58,7 @@ def _release(version: str) -> tuple[int, ...]:
 
 
 def _import(extension: str) -> Backend:
-    name = extension.upper()
+    name = "CPU" if extension == "host" else extension.upper()
     status = build_report().get(extension, "not built")
     if not status.startswith("built"):
         setting = "" if extension == "host" else f"JRA_{name}=ON "
@@ -48,11 +67,11 @@ def _import(extension: str) -> Backend:
             f"Build it with `{setting}pip install .` in the source folder"
         )
     try:
-        module = importlib.import_module(f"jax_rocm_ar._src.lib._{extension}")
+        module = _load_extension(extension)
     except ImportError as error:
         return Backend(
             problem=f"the {name} backend does not load ({error}). "
-            "Put that library on LD_LIBRARY_PATH, or install jax_rocm_ar again on this machine"
+            "Put any missing library on LD_LIBRARY_PATH, or install jax_rocm_ar again here"
         )
     # Registering a handler that is newer than XLA would keep the whole platform from starting.
     if _release(module.JAXLIB_VERSION) > _release(jaxlib.version.__version__):

@@ -28,7 +28,7 @@ class Choice:
     max_blocks: int
 
 
-def _overlaps_calls() -> bool:
+def overlaps_calls() -> bool:
     flags = os.environ.get("XLA_FLAGS", "")
     modes = re.findall(r"--xla_gpu_command_buffer_scheduling_mode=\W?(\w+)", flags)
     return bool(modes) and modes[-1].upper().startswith("CONCURRENT")
@@ -41,7 +41,7 @@ def _require_kernel(collective: Collective, topology: Topology) -> None:
         raise Unsuitable("the message is larger than 2 GiB")
     if collective.op in ("pmax", "pmin") and jnp.issubdtype(collective.dtype, jnp.complexfloating):
         raise Unsuitable("the kernels do not order complex numbers")
-    if topology.platform != "cpu" and _overlaps_calls():
+    if topology.platform != "cpu" and overlaps_calls():
         raise Unsuitable(
             "concurrent command-buffer scheduling could overlap the kernels; "
             "take --xla_gpu_command_buffer_scheduling_mode out of XLA_FLAGS"
@@ -51,6 +51,17 @@ def _require_kernel(collective: Collective, topology: Topology) -> None:
             raise Unsuitable(obstacle)
 
 
+def _find_rule(collective: Collective, topology: Topology) -> tuple[str, thresholds.Rule]:
+    """The rule, and the name of its table."""
+    link = topology.slowest_link(collective.groups)
+    tuned = thresholds.find_rule(topology.tuned, collective.op, collective.ranks)
+    if tuned and (machine := topology.machine()) and machine.link == link:
+        return "tuned", tuned
+    rule = thresholds.find_rule(thresholds.built_in(link), collective.op, collective.ranks)
+    assert rule, "the built-in tables are complete"
+    return link, rule
+
+
 def choose(collective: Collective, topology: Topology, chosen: options.Options) -> Choice:
     """Raises `Unsuitable` for a call that is to stay with `jax.lax`."""
     _require_kernel(collective, topology)
@@ -58,10 +69,8 @@ def choose(collective: Collective, topology: Topology, chosen: options.Options) 
     if chosen.algorithm in options.algorithms(collective.op):
         return Choice(chosen.algorithm, "set by options", max_blocks)
 
-    link = topology.slowest_link(collective.groups)
-    rule = thresholds.find_rule(thresholds.built_in(link), collective.op, collective.ranks)
-    assert rule, "the built-in tables are complete"
+    table, rule = _find_rule(collective, topology)
     size = collective.shard_bytes
     if size > rule.limit and chosen.fallback != "never":
-        raise Unsuitable(f"{size} bytes is past the limit of {rule.limit} in the {link} table")
-    return Choice(rule.algorithm(size), f"the {link} table's choice for {size} bytes", max_blocks)
+        raise Unsuitable(f"{size} bytes is past the limit of {rule.limit} in the {table} table")
+    return Choice(rule.algorithm(size), f"the {table} table's choice for {size} bytes", max_blocks)

@@ -6,6 +6,7 @@ import json
 from pathlib import Path
 from typing import Any
 
+OPERATIONS = ("psum", "all_gather", "psum_scatter", "all_to_all", "ppermute")
 # The operations that take another's thresholds, since they run the same kernels.
 _LIKE = {"pmax": "psum", "pmin": "psum"}
 

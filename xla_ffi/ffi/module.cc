@@ -99,7 +99,6 @@ void DefineLifecycle(nb::module_& module) {
 
 JRA_DEFINE_MODULE(JRA_MODULE_NAME, module) {
   module.attr("JAXLIB_VERSION") = JRA_JAXLIB_VERSION;
-  module.attr("CALL_FORMAT") = jra::kCallFormat;
   module.attr("MAX_SLOTS") = jra::kMaxSlots;
   module.attr("PACKET_ROUND_BYTES") = jra::kPacketPairs * 8;
   module.attr("BULK_ROUND_BYTES") = jra::platform::kBulkRegionBytes;

@@ -3,13 +3,14 @@
 import dataclasses
 import os
 import socket
+import zlib
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import jax
 
-from jax_rocm_ar._src import native, options
+from jax_rocm_ar._src import native, options, thresholds, tuning
 from jax_rocm_ar._src.errors import CollectiveError
 from jax_rocm_ar._src.runtime.arenas import hardware_ordinal
 from jax_rocm_ar._src.runtime.topology import LINKS, Member, Pair, Topology
@@ -64,6 +65,20 @@ def _find_links(platform: str, members: list[Member]) -> list[tuple[Pair, str]]:
     return links
 
 
+def _load_tuning(topology: Topology, gather: Callable[[Any], list[Any]]) -> thresholds.Table:
+    table, problem = {}, ""
+    try:
+        table = tuning.load(machine) if (machine := topology.machine()) else {}
+    except CollectiveError as error:
+        problem = str(error)
+    if problem := next(filter(None, gather(problem)), ""):
+        raise CollectiveError(problem)
+    rules = sorted((op, sorted(by_ranks.items())) for op, by_ranks in table.items())
+    name = f"one with checksum {zlib.crc32(repr(rules).encode()):08x}" if table else "absent"
+    _require_equal(gather({f"The tuning table (see {tuning.VARIABLE})": name}))
+    return table
+
+
 def discover(platform: str, gather: Callable[[Any], list[Any]]) -> Topology:
     """The topology, before any pair has been tested."""
     settings = {
@@ -94,4 +109,5 @@ def discover(platform: str, gather: Callable[[Any], list[Any]]) -> Topology:
         pair: min(filter(None, kinds), key=LINKS.index, default="pcie")
         for pair, kinds in seen.items()
     }
-    return Topology(platform, {member.id: member for member in members}, links)
+    topology = Topology(platform, {member.id: member for member in members}, links)
+    return dataclasses.replace(topology, tuned=_load_tuning(topology, gather))

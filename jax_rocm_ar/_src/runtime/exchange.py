@@ -13,8 +13,8 @@ from jax_rocm_ar._src.errors import CollectiveError
 class Exchange:
     """Every process makes the same series of `gather` calls."""
 
-    def __init__(self, platform: str) -> None:
-        self._prefix = f"jax_rocm_ar/{platform}"
+    def __init__(self, name: str, platform: str | None = None) -> None:
+        self._prefix = f"jax_rocm_ar/{name}"
         self._step = 0
         self.process = jax.process_index(platform)
         self.processes = jax.process_count(platform)

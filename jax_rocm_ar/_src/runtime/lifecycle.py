@@ -33,7 +33,7 @@ class _Platform:
         self.name = name
         self.running = False
         self.topology: Topology | None = None
-        self._exchange = Exchange(name)
+        self._exchange = Exchange(f"init/{name}", name)
         self._neighbours: Neighbours | None = None
         self._host: list[Member] = []
 

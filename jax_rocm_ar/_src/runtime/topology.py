@@ -5,6 +5,8 @@ import dataclasses
 import itertools
 from collections.abc import Iterable, Sequence
 
+from jax_rocm_ar._src import thresholds, tuning
+
 # Slowest first.
 LINKS = ("cpu", "pcie", "shared", "xgmi", "nvlink")
 
@@ -36,6 +38,7 @@ class Topology:
     links: dict[Pair, str] = dataclasses.field(default_factory=dict)
     closed: dict[Pair, str] = dataclasses.field(default_factory=dict)  # with the cause
     problem: str = ""  # that keeps every call off the kernels
+    tuned: thresholds.Table = dataclasses.field(default_factory=dict)  # for `machine()`
 
     @classmethod
     def assumed(cls, platform: str, ids: Sequence[int]) -> "Topology":
@@ -58,6 +61,16 @@ class Topology:
     def slowest_link(self, groups: Iterable[Sequence[int]]) -> str:
         links = (self.links[pair] for group in groups for pair in pairs_of(group))
         return min(links, key=LINKS.index)
+
+    def machine(self) -> tuning.Machine | None:
+        """None if there is nothing to tune."""
+        if not self.links:
+            return None
+        members = self.members.values()
+        model = min(member.model for member in members)
+        processes = "one" if len({member.process for member in members}) == 1 else "several"
+        link = min(self.links.values(), key=LINKS.index)
+        return tuning.Machine(self.platform, model, link, processes)
 
     def resident_blocks(self, groups: Iterable[Sequence[int]]) -> int:
         """How many blocks each rank may launch, such that all of them surely run at once."""

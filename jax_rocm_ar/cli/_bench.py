@@ -1,0 +1,168 @@
+"""Time our collectives beside those of jax.lax.
+
+Each figure is a step of a chain inside one jit: a collective, then a multiplication. Every chain is
+also checked against jax.lax. Sizes are those of the operand on one rank.
+"""
+
+import argparse
+import importlib.util
+import itertools
+import json
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from rich import box
+from rich.table import Table
+
+import jax_rocm_ar as jra
+from jax_rocm_ar._src.selection import MAX_RANKS
+from jax_rocm_ar.cli import _arguments
+from jax_rocm_ar.cli._arguments import UsageError, format_size
+from jax_rocm_ar.cli._chain import OPERATIONS, Chain, Contender
+from jax_rocm_ar.cli._ranks import Ranks
+
+_NO_GRAPHS = {"xla_gpu_enable_command_buffer": ""}
+_NO_XLA_KERNEL = {"xla_gpu_unsupported_use_all_reduce_one_shot_kernel": False}
+_SWITCHES = {"on": [True], "off": [False], "both": [True, False]}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    _arguments.add_devices(parser, cpu_default=2)
+    parser.add_argument(
+        "--ops", nargs="+", choices=(*OPERATIONS, "all"), default=["psum", "all_gather"]
+    )
+    parser.add_argument(
+        "--sizes",
+        nargs="+",
+        type=_arguments.size,
+        default=[2**10, 2**14, 2**17, 2**20],
+        metavar="SIZE",
+        help="(default: 1K 16K 128K 1M)",
+    )
+    parser.add_argument(
+        "--dtype",
+        choices=("bfloat16", "float16", "float32"),
+        help="(default: bfloat16 on GPUs, float32 on CPUs)",
+    )
+    parser.add_argument("--steps", type=_arguments.positive_int, default=100, help="(default: 100)")
+    parser.add_argument("--algorithm", default="auto", help="as in options()")
+    parser.add_argument("--fallback", choices=("auto", "never"), default="never")
+    parser.add_argument(
+        "--graphs", choices=_SWITCHES, default="on", help="XLA's command buffers, on GPUs"
+    )
+    parser.add_argument("--json", type=_arguments.output_file, metavar="FILE")
+    parser.add_argument(
+        "--plot", type=_arguments.output_file, metavar="FILE", help="PNG, SVG or PDF"
+    )
+
+
+def _check_arguments(arguments: argparse.Namespace, ops: list[str]) -> None:
+    for op in ops:
+        if arguments.algorithm not in ("auto", *jra.algorithms(op)):
+            raise UsageError(f"--algorithm for {op} is one of {', '.join(jra.algorithms(op))}.")
+    if arguments.plot and arguments.plot.suffix.lower() not in (".png", ".svg", ".pdf"):
+        raise UsageError("the name after --plot must end in .png, .svg or .pdf.")
+    if arguments.plot and not importlib.util.find_spec("matplotlib"):
+        raise UsageError("--plot needs matplotlib: pip install matplotlib")
+
+
+def _measure(chain: Chain, graphs: bool, arguments: argparse.Namespace) -> dict[str, Any]:
+    flags = {} if graphs else _NO_GRAPHS
+    ours = Contender(jra, arguments.algorithm, arguments.fallback, flags)
+    contenders = [ours, Contender(lax, compiler_options=flags)]
+    # XLA's own one-shot all-reduce runs only among the GPUs of one process.
+    if chain.op == "psum" and chain.ranks.topology.platform != "cpu" and jax.process_count() == 1:
+        contenders.append(Contender(lax, compiler_options=flags | _NO_XLA_KERNEL))
+    chain.verify(ours)
+    our_time, *lax_times = chain.measure(contenders)
+    return {
+        "op": chain.op,
+        "nbytes": chain.nbytes,
+        "graphs": graphs,
+        "algorithm": our_time.algorithm,
+        "ours_us": our_time.microseconds,
+        "lax_us": lax_times[0].microseconds,
+        "lax_without_xla_kernel_us": lax_times[1].microseconds if lax_times[1:] else None,
+        "speedup": min(time.microseconds for time in lax_times) / our_time.microseconds,
+    }
+
+
+def _table(title: str, rows: list[dict[str, Any]]) -> Table:
+    columns = {
+        "op": lambda row: row["op"] + ("" if row["graphs"] else ", no graphs"),
+        "size": lambda row: format_size(row["nbytes"]),
+        "algorithm": lambda row: row["algorithm"],
+        "jax.lax": lambda row: f"{row['lax_us']:.1f}",
+        "(XLA's kernel off)": lambda row: (
+            f"{row['lax_without_xla_kernel_us'] or row['lax_us']:.1f}"
+        ),
+        "ours": lambda row: f"{row['ours_us']:.1f}",
+        "speed-up": lambda row: f"{row['speedup']:.2f}x",
+    }
+    if not any(row["lax_without_xla_kernel_us"] for row in rows):
+        del columns["(XLA's kernel off)"]
+    table = Table(title=title, caption="microseconds per step", box=box.SIMPLE, pad_edge=False)
+    for name in columns:
+        table.add_column(name, justify="left" if name in ("op", "algorithm") else "right")
+    for row in rows:
+        table.add_row(*(cell(row) for cell in columns.values()))
+    return table
+
+
+def _plot(title: str, rows: list[dict[str, Any]], path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(7, 4.5), layout="constrained")
+    axes = figure.subplots()
+    for (op, graphs), group in itertools.groupby(rows, lambda row: (row["op"], row["graphs"])):
+        sizes, speedups = zip(*((row["nbytes"], row["speedup"]) for row in group), strict=True)
+        axes.plot(
+            sizes, speedups, "o-" if graphs else "o--", label=op + ", no graphs" * (not graphs)
+        )
+    ticks = sorted({row["nbytes"] for row in rows})
+    axes.set_xscale("log", base=2)
+    axes.set_xticks(ticks, [format_size(tick) for tick in ticks])
+    axes.axhline(1, color="gray", linewidth=1)
+    axes.set(title=title, xlabel="operand on one rank", ylabel="speed-up over jax.lax", ylim=0)
+    axes.legend()
+    figure.savefig(path)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    ops = list(OPERATIONS) if "all" in arguments.ops else arguments.ops
+    _check_arguments(arguments, ops)
+    ranks = Ranks(arguments)
+    group_size = max(n for n in range(1, MAX_RANKS + 1) if ranks.count % n == 0)
+    if group_size == 1:
+        raise UsageError(f"{ranks.count} devices do not split into groups of up to {MAX_RANKS}.")
+    if arguments.fallback == "never":
+        ranks.require_kernels(group_size)
+    on_cpu = ranks.topology.platform == "cpu"
+    dtype = jnp.dtype(arguments.dtype or ("float32" if on_cpu else "bfloat16"))
+    graph_modes = [True] if on_cpu else _SWITCHES[arguments.graphs]
+    cases = list(itertools.product(ops, graph_modes, sorted(arguments.sizes)))
+    with ranks.progress() as progress:
+        rows = [
+            _measure(Chain(ranks, op, size, dtype, arguments.steps, group_size), graphs, arguments)
+            for op, graphs, size in progress.track(cases, description="Measuring")
+        ]
+
+    title = f"{ranks.describe()}, {dtype.name}"
+    ranks.console.print(_table(title, rows))
+    if ranks.is_first and arguments.json:
+        report = {
+            "version": jra.__version__,
+            "jax": jax.__version__,
+            "hardware": ranks.describe(),
+            "ranks": group_size,
+            "dtype": dtype.name,
+            "steps": arguments.steps,
+            "results": rows,
+        }
+        arguments.json.write_text(json.dumps(report, indent=2) + "\n")
+    if ranks.is_first and arguments.plot:
+        _plot(title, rows, arguments.plot)
+    return 0

@@ -1,0 +1,150 @@
+"""A chain of dependent collectives inside one jit: what `bench` and `tune` measure."""
+
+import dataclasses
+import math
+import statistics
+import time
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+import jax_rocm_ar as jra
+from jax_rocm_ar._src.errors import CollectiveError
+from jax_rocm_ar._src.explain import LAX, records_of
+from jax_rocm_ar.cli._ranks import AXIS, Ranks, local_rows
+
+OPERATIONS = (
+    "psum",
+    "pmean",
+    "pmax",
+    "pmin",
+    "all_gather",
+    "psum_scatter",
+    "all_to_all",
+    "ppermute",
+)
+
+# Sums of eight numbers below it are exact in bfloat16, in any order. It is prime and larger than
+# any group, so that no wrong value can cancel in a later sum.
+_MODULUS = 13
+_SAMPLES = 11
+_SAMPLE_SECONDS = 0.02
+
+
+@dataclasses.dataclass(frozen=True)
+class Contender:
+    """One way to run a chain."""
+
+    library: Any  # jax.lax or jax_rocm_ar
+    algorithm: str = "auto"
+    fallback: str = "auto"
+    compiler_options: dict[str, Any] = dataclasses.field(default_factory=dict)
+
+
+@dataclasses.dataclass(frozen=True)
+class Timing:
+    microseconds: float  # for a step: the collective, and a multiplication
+    algorithm: str
+
+
+@dataclasses.dataclass(frozen=True)
+class Chain:
+    ranks: Ranks
+    op: str
+    nbytes: int  # of the operand on one rank, rounded up so that it splits among the group
+    dtype: np.dtype
+    steps: int
+    group_size: int
+
+    @property
+    def elements(self) -> int:
+        return math.ceil(self.nbytes / self.dtype.itemsize / self.group_size) * self.group_size
+
+    def _collective(self, library: Any, x: jax.Array) -> jax.Array:
+        """The result has the operand's shape again."""
+        n, count = self.group_size, self.ranks.count
+        groups = np.arange(count).reshape(-1, n).tolist() if n < count else None
+        function = getattr(library, self.op)
+        match self.op:
+            case "all_gather":
+                gathered = function(x, AXIS, axis_index_groups=groups)
+                return gathered[(lax.axis_index(AXIS) + 1) % n]
+            case "psum_scatter":
+                return jnp.tile(function(x, AXIS, axis_index_groups=groups, tiled=True), n)
+            case "all_to_all":
+                return function(x, AXIS, 0, 0, axis_index_groups=groups, tiled=True)
+            case "ppermute":
+                return function(x, AXIS, [(r, r // n * n + (r + 1) % n) for r in range(count)])
+        return function(x, AXIS, axis_index_groups=groups)
+
+    def _input(self) -> jax.Array:
+        def on_rank(rank: int) -> np.ndarray:
+            numbers = np.random.default_rng(rank).integers(_MODULUS, size=self.elements)
+            return numbers.astype(self.dtype)
+
+        return self.ranks.spread(on_rank)
+
+    def _compile(self, contender: Contender, body: Any, *arguments: jax.Array) -> Any:
+        with jra.options(algorithm=contender.algorithm, fallback=contender.fallback):
+            jitted = self.ranks.jit(body, compiler_options=contender.compiler_options)
+            return jitted.lower(*arguments).compile()
+
+    def verify(self, contender: Contender) -> None:
+        """Runs the chain beside that of jax.lax, on inputs that differ by rank, step and position."""
+
+        def count_errors(first: jax.Array) -> jax.Array:
+            def step(index: jax.Array, carry: Any) -> Any:
+                x, errors = carry
+                ours, theirs = (self._collective(c, x) for c in (contender.library, lax))
+                mixed = theirs.astype(jnp.int32) + first.astype(jnp.int32) * (index + 1) + index
+                return (mixed % _MODULUS).astype(x.dtype), errors + jnp.sum(ours != theirs)
+
+            return lax.fori_loop(0, self.steps, step, (first, jnp.zeros((), int)))[1]
+
+        x = self._input()
+        errors = int(local_rows(self._compile(contender, count_errors, x)(x)).sum())
+        jra.check()
+        if errors := sum(self.ranks.gather(errors)):
+            raise CollectiveError(
+                f"{self.op} of {self.nbytes} bytes gave {errors} values that differ from those of "
+                "jax.lax. Please report this, with the output of `jax-rocm-ar doctor`."
+            )
+
+    def measure(self, contenders: list[Contender]) -> list[Timing]:
+        """Medians of interleaved samples, so that a drift of the machine touches all alike."""
+        x = self._input()
+        # The factor differs by rank, or XLA would see that a sum of equal values needs no traffic.
+        growth = self.group_size if self.op in ("psum", "psum_scatter") else 1
+        factor = self.ranks.spread(lambda r: np.array((1 + r % 2 / 64) / growth, self.dtype))
+
+        def compile_chain(contender: Contender) -> Any:
+            def chain(x: jax.Array, factor: jax.Array) -> jax.Array:
+                for _ in range(self.steps):
+                    x = self._collective(contender.library, x) * factor
+                return x
+
+            return self._compile(contender, chain, x, factor)
+
+        def seconds_per_run(program: Any, runs: int) -> float:
+            start = time.perf_counter()
+            jax.block_until_ready([program(x, factor) for _ in range(runs)])
+            return (time.perf_counter() - start) / runs
+
+        programs = [compile_chain(contender) for contender in contenders]
+        warm = [min(seconds_per_run(program, 1) for _ in range(3)) for program in programs]
+        runs = self.ranks.gather([min(16, math.ceil(_SAMPLE_SECONDS / each)) for each in warm])[0]
+        samples = [list(map(seconds_per_run, programs, runs)) for _ in range(_SAMPLES)]
+        jra.check()
+        medians = [statistics.median(column) for column in zip(*samples, strict=True)]
+        return [
+            Timing(
+                1e6 * seconds / self.steps,
+                LAX if contender.library is lax else records_of(program)[0].algorithm,
+            )
+            for contender, program, seconds in zip(
+                contenders, programs, self.ranks.gather(medians)[0], strict=True
+            )
+        ]

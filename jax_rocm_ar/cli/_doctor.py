@@ -1,0 +1,227 @@
+"""Check this machine's set-up, and say how to cure what is wrong."""
+
+import argparse
+import dataclasses
+import importlib.metadata
+import json
+import os
+import subprocess
+import sys
+import threading
+import warnings
+from collections.abc import Callable, Iterator
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import jax_rocm_ar as jra
+from jax_rocm_ar._src import native, options, selection
+from jax_rocm_ar._src.runtime import lifecycle
+from jax_rocm_ar._src.runtime.topology import Topology
+from jax_rocm_ar.cli import _arguments, _cases, _ranks
+
+OK, NOTE, FAILED = "ok", "note", "FAILED"
+
+_RISKY_VARIABLES = {
+    "HSA_ENABLE_IPC_MODE_LEGACY": "Either value breaks IPC on some systems; if IPC fails, unset it.",
+    "HSA_OVERRIDE_GFX_VERSION": "The kernels' fences differ between architectures; unset it.",
+    "HSA_DISABLE_CACHE": "It changes how arenas are cached; unset it.",
+    "HSA_CU_MASK": "All blocks of a kernel must run at once; leave it 64 compute units.",
+    "ROC_GLOBAL_CU_MASK": "All blocks of a kernel must run at once; leave it 64 compute units.",
+    "CUDA_MPS_ACTIVE_THREAD_PERCENTAGE": "All blocks of a kernel must run at once; unset it.",
+    "HIP_LAUNCH_BLOCKING": "Launches that block are slow, and may wait for each other; unset it.",
+    "AMD_SERIALIZE_KERNEL": "Launches that block are slow, and may wait for each other; unset it.",
+    "CUDA_LAUNCH_BLOCKING": "Launches that block are slow, and may wait for each other; unset it.",
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Finding:
+    status: str
+    detail: str
+    cure: str = ""
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    _arguments.add_devices(parser, cpu_default=4)
+    parser.add_argument("--json", action="store_true", help="print the findings as JSON")
+    parser.add_argument(
+        "--timeout",
+        type=_arguments.seconds,
+        default=120.0,
+        metavar="SECONDS",
+        help="for each check (default: 120)",
+    )
+
+
+def _topology() -> Topology:
+    return lifecycle.start_if_alone(lifecycle.default_platform())
+
+
+def _versions(arguments: argparse.Namespace) -> Iterator[Finding]:
+    found = {d.name: d.version for d in importlib.metadata.distributions() if d.name}
+    plugins = sorted(
+        name for name in found if name.replace("_", "-").startswith(("jax-rocm", "jax-cuda"))
+    )
+    versions = {"python": sys.version.split()[0], "jax_rocm_ar": jra.__version__}
+    versions |= {name: found[name] for name in ("jax", "jaxlib", *plugins) if name != "jax-rocm-ar"}
+    yield Finding(OK, ", ".join(f"{name} {version}" for name, version in versions.items()))
+
+
+def _environment(arguments: argparse.Namespace) -> Iterator[Finding]:
+    if options.disabled():
+        yield Finding(FAILED, "JAX_ROCM_AR_DISABLE sends every call to jax.lax", "Unset it.")
+    if selection.overlaps_calls():
+        cure = "Take --xla_gpu_command_buffer_scheduling_mode out of XLA_FLAGS."
+        yield Finding(FAILED, "concurrent scheduling sends every call on a GPU to jax.lax", cure)
+    risky = [name for name in _RISKY_VARIABLES if name in os.environ]
+    for name in risky:
+        yield Finding(NOTE, f"{name}={os.environ[name]}", _RISKY_VARIABLES[name])
+    if not risky:
+        yield Finding(OK, "no risky variable of HIP or CUDA is set")
+
+
+def _backends(arguments: argparse.Namespace) -> Iterator[Finding]:
+    in_use = lifecycle.default_platform()
+    for platform, extension in native.EXTENSIONS.items():
+        status = native.build_report().get(extension, "not built")
+        if platform == in_use and (problem := native.backend(platform).problem):
+            cause, _, cure = problem.rpartition(". ")
+            yield Finding(FAILED, cause, cure + ".")
+        else:
+            yield Finding(OK if status.startswith("built") else NOTE, f"{extension}: {status}")
+    if in_use == "cpu" and os.path.exists("/dev/kfd"):
+        yield Finding(NOTE, "there is an AMD GPU, but JAX runs on the CPU", "Install jax[rocm7].")
+
+
+def _devices(arguments: argparse.Namespace) -> Iterator[Finding]:
+    with warnings.catch_warnings(action="ignore"):  # The findings say the same.
+        jra.init(arguments.timeout / 2)
+    if problem := _topology().problem:
+        yield Finding(FAILED, problem, "Cure the findings above, or do as this one says.")
+    for member in _topology().members.values():
+        yield Finding(OK, f"device {member.id}: {member.model}, {member}")
+
+
+def _links(arguments: argparse.Namespace) -> Iterator[Finding]:
+    topology = _topology()
+    for own in topology.members:
+        row = (topology.links.get((min(own, p), max(own, p)), "-") for p in topology.members)
+        yield Finding(OK, f"device {own:>4}: " + " ".join(f"{link:6}" for link in row).rstrip())
+    if "shared" in topology.links.values():
+        yield Finding(NOTE, "some ranks share a GPU", "Outside tests, give each process its own.")
+
+
+def _peer_writes(arguments: argparse.Namespace) -> Iterator[Finding]:
+    topology = _topology()
+    for (low, high), cause in topology.closed.items():
+        cure = "Until that is cured, groups that hold both use jax.lax."
+        yield Finding(FAILED, f"devices {low} and {high}: {cause}", cure)
+    if working := len(topology.links) - len(topology.closed):
+        yield Finding(OK, f"{working} pairs wrote to each other, both ways")
+
+
+def _ipc(arguments: argparse.Namespace) -> Iterator[Finding]:
+    if _topology().problem:
+        return
+    if jax.process_count() > 1:
+        yield Finding(OK, "the test writes above went between processes")
+        return
+    one_gpu = _topology().platform != "cpu" and jax.device_count() == 1
+    launch = [sys.executable, "-P", "-m", "jax_rocm_ar", "launch", "-n", "2"]
+    command = [*launch, *["--share-gpu"] * one_gpu, "-m", "jax_rocm_ar.cli._ipc_probe"]
+    probe = subprocess.run(command, capture_output=True, text=True, timeout=0.9 * arguments.timeout)
+    if probe.returncode == 0:
+        yield Finding(OK, "two new processes mapped each other's arenas and wrote to them")
+    else:
+        cause = probe.stdout.strip() or probe.stderr.strip()[-1000:]
+        yield Finding(FAILED, cause, "Until that is cured, drive all GPUs from one process.")
+
+
+def _operations(arguments: argparse.Namespace) -> Iterator[Finding]:
+    topology = _topology()
+    if topology.problem or topology.closed or jax.device_count() == 1:
+        yield Finding(NOTE, "not run: that needs two or more devices which reach each other")
+        return
+    ranks = _ranks.Ranks(arguments, arguments.timeout / 2)
+    hosts = [topology.members[device.id].host for device in ranks.devices]
+    fits = (
+        n for n in range(selection.MAX_RANKS, 1, -1) if all(hosts.count(h) % n == 0 for h in hosts)
+    )
+    if not (size := next(fits, 0)):
+        yield Finding(NOTE, "not run: the devices of a host do not split into groups of 2 to 8")
+        return
+    groups = tuple(map(tuple, np.argsort(hosts, kind="stable").reshape(-1, size).tolist()))
+    for op in _cases.OPERATIONS:
+        names = jra.algorithms(op)
+        cases = [_cases.Case(op, name, "bfloat16", (2, 1024 * size), groups) for name in names]
+        program = ranks.jit(
+            lambda step, cases=cases: jnp.stack([c.count_errors(step) for c in cases])
+        )
+        errors = _ranks.local_rows(program(ranks.spread(lambda rank: np.array(1, np.uint32))))
+        jra.check()
+        if wrong := sum(ranks.gather(int(errors.sum()))):
+            cure = "Set JAX_ROCM_AR_DISABLE=1, and report this output."
+            yield Finding(FAILED, f"{op} gave {wrong} wrong values", cure)
+        else:
+            yield Finding(OK, f"{op} on {size} ranks is exact with {', '.join(names)}")
+
+
+_CHECKS: dict[str, Callable[[argparse.Namespace], Iterator[Finding]]] = {
+    "versions": _versions,
+    "environment": _environment,
+    "backends": _backends,
+    "devices": _devices,
+    "links": _links,
+    "peer writes": _peer_writes,
+    "ipc": _ipc,
+    "operations": _operations,
+}
+
+
+def _run_check(name: str, arguments: argparse.Namespace) -> tuple[list[Finding], bool]:
+    """The findings, and whether the check ended. One that hangs in a driver cannot be stopped."""
+    findings: list[Finding] = []
+
+    def check() -> None:
+        try:
+            findings.extend(_CHECKS[name](arguments))
+        except Exception as error:
+            findings.append(
+                Finding(FAILED, str(error), "If that names no cure, report this output.")
+            )
+
+    thread = threading.Thread(target=check, daemon=True)
+    thread.start()
+    thread.join(arguments.timeout)
+    if thread.is_alive():
+        cure = "Raise --timeout on a slow machine; otherwise look for GPU errors in dmesg."
+        return [*findings, Finding(FAILED, f"no answer in {arguments.timeout:g} s", cure)], False
+    return findings, True
+
+
+def run(arguments: argparse.Namespace) -> int:
+    _ranks.request_cpu_devices(arguments)
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # The IPC check needs room.
+    report = []
+    for name in _CHECKS:
+        findings, ended = _run_check(name, arguments)
+        report += [{"check": name, **dataclasses.asdict(finding)} for finding in findings]
+        if not ended:
+            break
+    is_well = all(row["status"] != FAILED for row in report)
+
+    if not ended or not jax.distributed.is_initialized() or jax.process_index() == 0:
+        if arguments.json:
+            print(json.dumps({"ok": is_well, "findings": report}, indent=2))
+        else:
+            for row in report:
+                print(f"{row['status']:6}  {row['check']:11}  {row['detail']}")
+                if row["cure"]:
+                    print(f"{'':21}{row['cure']}")
+            print("All is well." if is_well else "Something is wrong; see the lines marked FAILED.")
+    if not ended:
+        sys.stdout.flush()
+        os._exit(1)  # An ordinary exit would wait for the device.
+    return 0 if is_well else 1

@@ -1,0 +1,107 @@
+"""Measure every algorithm and jax.lax on this machine, and write the thresholds for init to load."""
+
+import argparse
+import itertools
+import math
+import os
+from pathlib import Path
+
+import jax.numpy as jnp
+from jax import lax
+
+import jax_rocm_ar as jra
+from jax_rocm_ar._src import thresholds, tuning
+from jax_rocm_ar._src.explain import LAX
+from jax_rocm_ar._src.selection import MAX_RANKS
+from jax_rocm_ar.cli import _arguments
+from jax_rocm_ar.cli._arguments import UsageError, format_size
+from jax_rocm_ar.cli._chain import Chain, Contender
+from jax_rocm_ar.cli._ranks import Ranks
+
+_STEPS = 20
+# An algorithm has to win by this much to take over from the one before, or noise would decide.
+_MARGIN = 1.03
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    _arguments.add_devices(parser, cpu_default=2)
+    parser.add_argument(
+        "--output",
+        type=_arguments.output_file,
+        metavar="FILE",
+        help=f"for {tuning.VARIABLE} to name (default: where init looks without it)",
+    )
+    parser.add_argument(
+        "--ops", nargs="+", choices=thresholds.OPERATIONS, default=thresholds.OPERATIONS
+    )
+    parser.add_argument(
+        "--sizes",
+        nargs="+",
+        type=_arguments.size,
+        default=[2**power for power in range(11, 24, 2)],
+        metavar="SIZE",
+        help="of the operand on one rank (default: 2K to 8M, in steps of four)",
+    )
+    parser.add_argument(
+        "--group-sizes",
+        nargs="+",
+        type=int,
+        choices=range(2, MAX_RANKS + 1),
+        metavar="N",
+        help="(default: each one up to 8 that divides the number of devices)",
+    )
+
+
+def rule_from(times: dict[int, dict[str, float]]) -> thresholds.Rule:
+    """From the time of each algorithm and of jax.lax, at each size of a shard."""
+    steps: list[tuple[int, str]] = []
+    limit, has_lost, previous = 0, False, 0
+    for size, by_name in sorted(times.items()):
+        kernels = {name: time for name, time in by_name.items() if name != LAX}
+        best = min(kernels, key=kernels.__getitem__)
+        if not steps or kernels[steps[-1][1]] > _MARGIN * kernels[best]:
+            steps.append((math.isqrt(previous * size), best))
+        has_lost = has_lost or kernels[steps[-1][1]] > by_name[LAX]
+        limit, previous = limit if has_lost else size, size
+    return thresholds.Rule(tuple(steps), limit)
+
+
+def _measure(ranks: Ranks, op: str, group_size: int, size: int) -> tuple[int, dict[str, float]]:
+    dtype = jnp.dtype("float32" if ranks.topology.platform == "cpu" else "bfloat16")
+    chain = Chain(ranks, op, size, dtype, _STEPS, group_size)
+    timings = chain.measure([Contender(lax), *(Contender(jra, a) for a in jra.algorithms(op))])
+    shards = group_size if op in ("psum_scatter", "all_to_all") else 1
+    times = {timing.algorithm: timing.microseconds for timing in timings}
+    return chain.elements * dtype.itemsize // shards, times
+
+
+def run(arguments: argparse.Namespace) -> int:
+    named = os.environ.get(tuning.VARIABLE, "")
+    os.environ[tuning.VARIABLE] = "none"  # A damaged table must not keep us from replacing it.
+    ranks = Ranks(arguments)
+    sizes = arguments.group_sizes or [n for n in range(2, MAX_RANKS + 1) if ranks.count % n == 0]
+    if not sizes or any(ranks.count % n for n in sizes):
+        raise UsageError(f"group sizes must be from 2 to 8, and divide the {ranks.count} devices.")
+    ranks.require_kernels(max(sizes))
+    machine = ranks.topology.machine()
+    assert machine
+    path = arguments.output or (Path(named) if named not in ("", "none") else None)
+    path = path or tuning.default_path(machine)
+
+    times: dict[tuple[str, int], dict[int, dict[str, float]]] = {}
+    cases = list(itertools.product(arguments.ops, sizes, sorted(arguments.sizes)))
+    with ranks.progress() as progress:
+        for op, group_size, size in progress.track(cases, description="Measuring"):
+            shard_bytes, by_name = _measure(ranks, op, group_size, size)
+            times.setdefault((op, group_size), {})[shard_bytes] = by_name
+            figures = "  ".join(f"{name} {time:.1f}" for name, time in by_name.items())
+            line = f"{op}, {group_size} ranks, {format_size(size)}: {figures} us"
+            ranks.console.print(line, soft_wrap=True)
+
+    table: thresholds.Table = {}
+    for (op, group_size), by_size in times.items():
+        table.setdefault(op, {})[group_size] = rule_from(by_size)
+    if ranks.is_first:
+        tuning.write(path, machine, table)
+    ranks.console.print(f"Wrote the thresholds for {machine} to {path}", soft_wrap=True)
+    return 0
