@@ -1,0 +1,69 @@
+"""Gives the tests their devices: 8 on the CPU, this host's GPUs, or those of `launch`."""
+
+import os
+
+os.environ.setdefault("PJRT_NPROC", "16")  # With fewer threads XLA's CPU runtime can deadlock.
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+os.environ["JAX_ROCM_AR_TUNING"] = "none"
+
+import jax
+import pytest
+from support import Ranks
+
+import jax_rocm_ar as jra
+
+LAUNCHED = jax.distributed.is_initialized()
+if not LAUNCHED:
+    jax.config.update("jax_num_cpu_devices", 8)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("launched") and not LAUNCHED:
+        pytest.skip("test_processes.py runs it under `launch`")
+    if needs := item.get_closest_marker("devices"):
+        (count,) = needs.args
+        if jax.device_count() < count or (LAUNCHED and jax.device_count() != count):
+            pytest.skip(f"needs {count} devices")
+
+
+def pytest_generate_tests(metafunc):
+    if "ranks" in metafunc.fixturenames:
+        counts = [jax.device_count()] if LAUNCHED else [2, 3, 4, 8]
+        metafunc.parametrize("ranks", counts, indirect=True, ids="{}ranks".format)
+
+
+def _first(count):
+    if jax.device_count() < max(2, count):
+        pytest.skip(f"needs {max(2, count)} devices")
+    return Ranks(jax.devices()[:count])
+
+
+@pytest.fixture
+def ranks(request):
+    """Groups of several sizes."""
+    return _first(request.param)
+
+
+@pytest.fixture
+def some_ranks():
+    """For tests that do not depend on the group's size."""
+    return _first(jax.device_count() if LAUNCHED else min(4, jax.device_count()))
+
+
+@pytest.fixture(autouse=True)
+def no_fault():
+    yield
+    jra.check()
+
+
+@pytest.fixture(scope="session", autouse=True)
+def bounded_waits():
+    jra.init(timeout=100)
+
+
+@pytest.fixture
+def restarted():
+    """For tests that leave a fault or a changed runtime behind."""
+    yield
+    jra.shutdown()
+    jra.init(timeout=100)
