@@ -7,6 +7,7 @@ from jax_rocm_ar._src.ops.all_gather import all_gather
 from jax_rocm_ar._src.ops.all_reduce import pmax, pmean, pmin, psum
 from jax_rocm_ar._src.ops.all_to_all import all_to_all
 from jax_rocm_ar._src.ops.ppermute import ppermute
+from jax_rocm_ar._src.ops.psum_rms_norm import psum_rms_norm
 from jax_rocm_ar._src.ops.psum_scatter import psum_scatter
 from jax_rocm_ar._src.options import algorithms, options
 from jax_rocm_ar._src.runtime.lifecycle import check, init, shutdown
@@ -27,6 +28,7 @@ __all__ = [
     "pmin",
     "ppermute",
     "psum",
+    "psum_rms_norm",
     "psum_scatter",
     "shutdown",
 ]

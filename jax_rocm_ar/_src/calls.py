@@ -5,6 +5,7 @@ so that cached and serialised programs stay valid in another process.
 """
 
 import zlib
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -20,6 +21,7 @@ _KERNELS = {
     "psum_scatter": "reduce_scatter",
     "all_to_all": "all_to_all",
     "ppermute": "permute",
+    "psum_rms_norm": "rms_norm",
 }
 _FLOAT_SUMS = {"bfloat16": 0, "float16": 1, "float32": 2, "float64": 3}
 _INTEGER_SUMS = {4: 4, 8: 5}
@@ -37,6 +39,21 @@ class Reduction(NamedTuple):
     flip: int = 0
     flip_if_negative: int = 0
     infinity: int = 0
+
+
+# `Element` of xla_ffi/kernels/arguments.h.
+_ELEMENTS = {
+    "float8_e4m3fn": 0x10,
+    "float8_e4m3fnuz": 0x11,
+    "bfloat16": 0x20,
+    "float16": 0x21,
+    "float32": 0x40,
+}
+
+
+def norm_plan(hidden: int, dtypes: Sequence[np.dtype], eps: float) -> tuple[int, ...]:
+    """`dtypes` are those of the operand, the weight and the normed result."""
+    return (hidden, *(_ELEMENTS[dtype.name] for dtype in dtypes), _bits(eps, np.dtype(np.float32)))
 
 
 def _scalar_dtype(dtype: np.dtype) -> np.dtype:
@@ -79,6 +96,7 @@ def attributes(
     description: str,
     site: object,
     partitions: tuple[int, ...] = (),
+    norm: tuple[int, ...] = (),
 ) -> dict[str, str | list[int]]:
     """The call's attributes.
 
@@ -88,6 +106,7 @@ def attributes(
       description: names it in error messages.
       site: tells it from other calls of the same shape. Its repr is equal in all processes.
       partitions: each partition's device, if the call has a partition id to check that against.
+      norm: from `norm_plan`, for psum_rms_norm.
     """
     shots, _, transport = choice.algorithm.rpartition("_")
     bulk = transport == "bulk"
@@ -101,6 +120,7 @@ def attributes(
         collective.run_bytes(collective.concat_dimension),
         _poison(dtype),
         *reduction,
+        *(norm or (0,) * 5),
     ]
     identity = (str(collective), collective.groups, collective.pairs, choice.algorithm, plan, site)
     signature = zlib.crc32(repr(identity).encode()) or 1
@@ -108,7 +128,7 @@ def attributes(
         "choice": f"{choice.algorithm}: {choice.reason}",
         "description": description,
         "groups": [number for group in collective.groups for number in (len(group), *group)],
-        "kernel": f"{shots}_all_reduce" if shots else _KERNELS[collective.op],
+        "kernel": "_".join(filter(None, (shots, _KERNELS.get(collective.op, "all_reduce")))),
         "pairs": [device for pair in collective.pairs for device in pair],
         "partitions": list(partitions),
         "plan": [_signed(int(value)) for value in (CALL_FORMAT, signature, *plan)],

@@ -13,7 +13,16 @@ import jaxlib.version
 
 TARGET_PREFIX = "jax_rocm_ar_"
 GATE_TARGET = TARGET_PREFIX + "gate"
-OPERATIONS = ("psum", "pmax", "pmin", "all_gather", "psum_scatter", "all_to_all", "ppermute")
+OPERATIONS = (
+    "psum",
+    "pmax",
+    "pmin",
+    "all_gather",
+    "psum_scatter",
+    "all_to_all",
+    "ppermute",
+    "psum_rms_norm",
+)
 
 # By JAX's name for a platform. XLA accepts "rocm" as well as "ROCM", and then never finds it.
 EXTENSIONS = {"cpu": "host", "rocm": "hip", "cuda": "cuda"}

@@ -10,7 +10,7 @@ import jax
 _ALL_REDUCE = ("one_shot_packets", "two_shot_packets", "one_shot_bulk", "two_shot_bulk")
 _ONE_HOP = ("packets", "bulk")
 ALGORITHMS = {
-    **dict.fromkeys(("psum", "pmean", "pmax", "pmin"), _ALL_REDUCE),
+    **dict.fromkeys(("psum", "pmean", "pmax", "pmin", "psum_rms_norm"), _ALL_REDUCE),
     **dict.fromkeys(("all_gather", "psum_scatter", "all_to_all", "ppermute"), _ONE_HOP),
 }
 

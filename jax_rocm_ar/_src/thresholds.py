@@ -8,7 +8,7 @@ from typing import Any
 
 OPERATIONS = ("psum", "all_gather", "psum_scatter", "all_to_all", "ppermute")
 # The operations that take another's thresholds, since they run the same kernels.
-_LIKE = {"pmax": "psum", "pmin": "psum"}
+_LIKE = {"pmax": "psum", "pmin": "psum", "psum_rms_norm": "psum"}
 
 
 @dataclasses.dataclass(frozen=True)

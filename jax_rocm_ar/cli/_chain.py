@@ -93,7 +93,7 @@ class Chain:
             return jitted.lower(*arguments).compile()
 
     def verify(self, contender: Contender) -> None:
-        """Runs the chain beside that of jax.lax, on inputs that differ by rank, step and position."""
+        """Compares with jax.lax, on inputs that differ by rank, step and position."""
 
         def count_errors(first: jax.Array) -> jax.Array:
             def step(index: jax.Array, carry: Any) -> Any:

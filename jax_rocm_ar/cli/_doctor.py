@@ -24,7 +24,7 @@ from jax_rocm_ar.cli import _arguments, _cases, _ranks
 OK, NOTE, FAILED = "ok", "note", "FAILED"
 
 _RISKY_VARIABLES = {
-    "HSA_ENABLE_IPC_MODE_LEGACY": "Either value breaks IPC on some systems; if IPC fails, unset it.",
+    "HSA_ENABLE_IPC_MODE_LEGACY": "Either value breaks IPC on some systems; then unset it.",
     "HSA_OVERRIDE_GFX_VERSION": "The kernels' fences differ between architectures; unset it.",
     "HSA_DISABLE_CACHE": "It changes how arenas are cached; unset it.",
     "HSA_CU_MASK": "All blocks of a kernel must run at once; leave it 64 compute units.",

@@ -1,7 +1,7 @@
 """Run a script in N processes on this host.
 
-The processes are joined with jax.distributed on loopback, and have called jax_rocm_ar.init(). If one
-fails, all are ended.
+The processes are joined with jax.distributed on loopback, and have called jax_rocm_ar.init(). If
+one fails, all are ended.
 """
 
 import argparse

@@ -1,4 +1,4 @@
-"""Measure every algorithm and jax.lax on this machine, and write the thresholds for init to load."""
+"""Measure every algorithm and jax.lax on this machine, and write thresholds for init to load."""
 
 import argparse
 import itertools

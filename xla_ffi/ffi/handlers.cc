@@ -1,6 +1,7 @@
 #include "ffi/handlers.h"
 
 #include <algorithm>
+#include <bit>
 #include <stdexcept>
 
 #include "ffi/first_run.h"
@@ -28,6 +29,11 @@ struct Plan {
   int64_t flip;
   int64_t flip_if_negative;
   int64_t infinity;
+  int64_t hidden;  // This and the rest are 0, except in a call with a norm.
+  int64_t element;
+  int64_t weight_element;
+  int64_t normed_element;
+  int64_t epsilon_bits;
 };
 
 struct Attributes {
@@ -96,7 +102,9 @@ class Site {
 
   void Launch(platform::Stream stream, const ffi::RemainingArgs& operands,
               const ffi::RemainingRets& results) {
-    if (attributes_.partitions.size() > 0) CheckPlacement(stream, Operand(operands, 1));
+    if (attributes_.partitions.size() > 0) {
+      CheckPlacement(stream, Operand(operands, plan_.hidden ? 3 : 1));
+    }
     const Call call = {.kernel = FindKernel(attributes_.kernel),
                        .bulk = plan_.bulk != 0,
                        .max_blocks = static_cast<uint32_t>(plan_.max_blocks),
@@ -107,6 +115,7 @@ class Site {
                                       static_cast<uint64_t>(plan_.infinity)}},
                        .poison = static_cast<uint64_t>(plan_.poison),
                        .route = FindRoute()};
+    if (plan_.hidden) return LaunchNorm(device_, stream, group_, call, Norm(operands, results));
     LaunchCollective(device_, stream, group_, call,
                      {Operand(operands, 0), static_cast<size_t>(plan_.input_run_bytes)},
                      {Result(results, 0), static_cast<size_t>(plan_.output_run_bytes)});
@@ -140,6 +149,22 @@ class Site {
       route.keeps_own |= source == OwnId() && target == OwnId();
     }
     return route;
+  }
+
+  NormCall Norm(const ffi::RemainingArgs& operands, const ffi::RemainingRets& results) const {
+    const auto normed_element = static_cast<Element>(plan_.normed_element);
+    return {
+        .hidden = static_cast<uint32_t>(plan_.hidden),
+        .element = static_cast<Element>(plan_.element),
+        .weight_element = static_cast<Element>(plan_.weight_element),
+        .normed_element = normed_element,
+        .epsilon = std::bit_cast<float>(static_cast<uint32_t>(plan_.epsilon_bits)),
+        .input = Operand(operands, 0),
+        .residual = Operand(operands, 1),
+        .weight = Operand(operands, 2),
+        .normed = Result(results, 0),
+        .new_residual = Result(results, 1),
+        .scales = ElementBytes(normed_element) == 1 ? Result(results, 2) : std::span<std::byte>()};
   }
 
   void CheckPlacement(platform::Stream stream, std::span<std::byte> partition) const {

@@ -69,4 +69,39 @@ struct CollectiveArguments {
   Reduction reduction;
 };
 
+// The upper digit is the size in bytes.
+enum class Element : uint32_t {
+  kE4m3fn = 0x10,
+  kE4m3fnuz = 0x11,
+  kBf16 = 0x20,
+  kF16 = 0x21,
+  kF32 = 0x40
+};
+
+JRA_ANYWHERE uint32_t ElementBytes(Element element) { return static_cast<uint32_t>(element) >> 4; }
+
+// How many columns a thread normalises at a time.
+inline constexpr uint32_t kNormColumns = platform::kBulkWordBytes / sizeof(float);
+
+// A block owns a segment of the rows: `block_rows` whole ones, or a part of one that a team shares.
+struct NormArguments {
+  Group group;
+  Shards segment;  // the first block's, in the operand
+  uint32_t shard_words;
+  uint32_t rows;
+  uint32_t block_rows;
+  uint32_t team_shift;  // A team has 1 << team_shift blocks.
+  uint32_t columns;     // of a row, or of a block's part
+  Element element;      // of the operand and both residuals
+  Element weight_element;
+  Element normed_element;
+  float epsilon;
+  std::byte* residual;
+  std::byte* weight;
+  std::byte* normed;
+  std::byte* new_residual;
+  std::byte* scales;  // only with an FP8 result
+  Reduction reduction;
+};
+
 }  // namespace jra

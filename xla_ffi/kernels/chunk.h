@@ -2,6 +2,7 @@
 // them. The same thread reads and writes a position, so a result may overwrite its input.
 #pragma once
 
+#include "kernels/loops.h"
 #include "kernels/reduce.h"
 #include "kernels/shards.h"
 #include "protocol/rounds.h"
@@ -24,7 +25,7 @@ class Chunk {
   JRA_DEVICE void Broadcast(Peers peers = {}) {
     Round<Transport, Fit> round(channels_);
     const auto input = buffers_.Input();
-    Pipeline<kWordsInFlight, Word>(
+    ForEachToSend<kWordsInFlight, Word>(
         [&](uint32_t index, Word& word) JRA_LAMBDA { word = input.Load(0, first_ + index); },
         [&](uint32_t index, const Word& word) JRA_LAMBDA {
           round.Send(peers, index, [&](uint32_t) JRA_LAMBDA -> const Word& { return word; });
@@ -35,7 +36,7 @@ class Chunk {
   JRA_DEVICE void Scatter() {
     Round<Transport, Fit> round(channels_);
     const auto input = buffers_.Input();
-    Pipeline<kRowsInFlight, Row>(
+    ForEachToSend<kRowsInFlight, Row>(
         [&](uint32_t index, Row& row) JRA_LAMBDA {
           ForEachPeer<Fit>(round.group(), AllPeers{}, [&](uint32_t peer) JRA_LAMBDA {
             row.peers[peer] = input.Load(RankOf(round.group(), peer), first_ + index);
@@ -98,6 +99,7 @@ class Chunk {
       const auto input = buffers_.Input();
       const auto output = buffers_.Output();
       Batches<kRowsInFlight, Row>(
+          count_,
           [&](uint32_t index, Row& row) JRA_LAMBDA {
             if constexpr (kOwn) row.own = input.Load(round.group().rank, first_ + index);
             round.Receive(peers, index, row.peers);
@@ -111,45 +113,12 @@ class Chunk {
     return channels_.EndRound();
   }
 
-  template <uint32_t kBatch, typename Item, typename Visit>
-  JRA_DEVICE void ForBatch(uint32_t start, Item (&items)[kBatch], Visit visit) const {
-    JRA_UNROLL
-    for (uint32_t i = 0; i < kBatch; ++i) {
-      const uint32_t index = start + i * platform::ThreadCount();
-      if (i == 0 || index < count_) visit(index, items[i]);
-    }
-  }
-
-  // Loads kBatch items before it uses the first, to keep more memory traffic in flight.
   template <uint32_t kBatch, typename Item, typename Load, typename Use>
-  JRA_DEVICE void Batches(Load load, Use use) const {
-    JRA_NO_UNROLL
-    for (uint32_t start = platform::Recompute(platform::ThreadIndex()); start < count_;
-         start += kBatch * platform::ThreadCount()) {
-      Item items[kBatch];
-      ForBatch(start, items, load);
-      ForBatch(start, items, use);
-    }
-  }
-
-  // Like Batches, with the first loads ahead of the loop. Otherwise the compiler puts the loop's
-  // set-up first, which waits for the epochs: a second trip to memory in every call.
-  template <uint32_t kBatch, typename Item, typename Load, typename Use>
-  JRA_DEVICE void Pipeline(Load load, Use use) const {
-    if constexpr (!platform::kIsGpu || Fit::kRagged) {
-      Batches<kBatch, Item>(load, use);
+  JRA_DEVICE void ForEachToSend(Load load, Use use) const {
+    if constexpr (platform::kIsGpu && !Fit::kRagged) {
+      EagerBatches<kBatch, Item>(count_, load, use);
     } else {
-      uint32_t start = platform::Recompute(platform::ThreadIndex());
-      if (start >= count_) return;
-      Item items[kBatch];
-      ForBatch(start, items, load);
-      JRA_NO_UNROLL
-      while (true) {
-        ForBatch(start, items, use);
-        start += kBatch * platform::ThreadCount();
-        if (start >= count_) break;
-        ForBatch(start, items, load);
-      }
+      Batches<kBatch, Item>(count_, load, use);
     }
   }
 

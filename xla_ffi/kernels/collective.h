@@ -24,6 +24,20 @@ JRA_DEVICE void Fill(const Shards& shards, uint32_t ranks, uint32_t first, uint3
   }
 }
 
+// Moves words [first, end) of every shard, of which there is at least one, until a fault.
+template <typename Algorithm, typename Transport, typename Fit, typename Buffers,
+          typename Arguments>
+JRA_DEVICE void RunChunks(Channels<Fit>& channels, Buffers buffers, const Arguments& arguments,
+                          uint32_t first, uint32_t end) {
+  JRA_NO_UNROLL
+  do {
+    const uint32_t count = Min(end - first, Transport::kCapacity);
+    Chunk<Transport, Fit, Buffers> chunk(channels, buffers, first, count);
+    if (!Algorithm::Step(chunk, arguments)) break;
+    first += count;
+  } while (first < end);
+}
+
 template <typename Algorithm, typename Transport, typename Fit>
 struct Collective {
   using Arguments = CollectiveArguments;
@@ -32,10 +46,11 @@ struct Collective {
   struct Buffers {
     const Arguments& arguments;
     JRA_DEVICE auto Input() const {
-      return ShardAccess<Word, Algorithm::kInput, Fit::kRagged>(arguments.input);
+      return ShardAccess<Word, Algorithm::kInput, Fit::kRagged>(platform::Reread(arguments.input));
     }
     JRA_DEVICE auto Output() const {
-      return ShardAccess<Word, Algorithm::kOutput, Fit::kRagged>(arguments.output);
+      return ShardAccess<Word, Algorithm::kOutput, Fit::kRagged>(
+          platform::Reread(arguments.output));
     }
   };
 
@@ -44,17 +59,10 @@ struct Collective {
     // The host launches no block without words, so there is always a round.
     const uint32_t begin = platform::BlockIndex() * arguments.block_words;
     const uint32_t end = Min(begin + arguments.block_words, arguments.shard_words);
-    uint32_t first = begin;
-    JRA_NO_UNROLL
-    do {
-      const uint32_t count = Min(end - first, Transport::kCapacity);
-      Chunk<Transport, Fit, Buffers> chunk(channels, {arguments}, first, count);
-      if (!Algorithm::Step(chunk, arguments)) break;
-      first += count;
-    } while (first < end);
+    RunChunks<Algorithm, Transport>(channels, Buffers{arguments}, arguments, begin, end);
     if (JRA_RARELY(!channels.Close())) {
-      Fill<Word, Algorithm::kOutput>(arguments.output, channels.group().size, begin, end,
-                                     platform::Reread(arguments.poison));
+      Fill<Word, Algorithm::kOutput>(platform::Reread(arguments.output), channels.group().size,
+                                     begin, end, platform::Reread(arguments.poison));
     }
   }
 };

@@ -28,6 +28,8 @@ struct Kernel {
 
 Kernel OneShotAllReduceKernel();
 Kernel TwoShotAllReduceKernel();
+Kernel OneShotRmsNormKernel();
+Kernel TwoShotRmsNormKernel();
 Kernel ReduceScatterKernel();
 Kernel AllGatherKernel();
 Kernel AllToAllKernel();
@@ -36,7 +38,8 @@ Kernel PermuteKernel();
 inline std::span<const Kernel> Kernels() {
   static const Kernel kernels[] = {OneShotAllReduceKernel(), TwoShotAllReduceKernel(),
                                    ReduceScatterKernel(),    AllGatherKernel(),
-                                   AllToAllKernel(),         PermuteKernel()};
+                                   AllToAllKernel(),         PermuteKernel(),
+                                   OneShotRmsNormKernel(),   TwoShotRmsNormKernel()};
   return kernels;
 }
 

@@ -12,7 +12,7 @@ JRA_DEVICE uint32_t Min(uint32_t a, uint32_t b) { return a < b ? a : b; }
 template <typename Word, Split kSplit, bool kRagged>
 class ShardAccess {
  public:
-  JRA_DEVICE explicit ShardAccess(const Shards& shards) : shards_(platform::Reread(shards)) {}
+  JRA_DEVICE explicit ShardAccess(const Shards& shards) : shards_(shards) {}
 
   JRA_DEVICE Word Load(uint32_t rank, uint32_t index) const {
     const Place place = Locate(rank, index);
@@ -93,7 +93,7 @@ class ShardAccess {
     }
   }
 
-  const Shards& shards_;
+  const Shards shards_;
 };
 
 }  // namespace jra

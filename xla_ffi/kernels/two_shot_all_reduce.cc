@@ -1,21 +1,6 @@
-// Every rank reduces one slice of the message and sends the result to its peers. Two hops, but each
-// link carries 2/n of the message instead of all of it.
-
-#include "kernels/collective.h"
+#include "kernels/two_shot_all_reduce.h"
 
 namespace jra {
-
-struct TwoShotAllReduce {
-  static constexpr Split kInput = Split::kSlices;
-  static constexpr Split kOutput = Split::kSlices;
-
-  template <typename Chunk>
-  static JRA_DEVICE bool Step(Chunk& chunk, const CollectiveArguments& arguments) {
-    chunk.Scatter();
-    return chunk.template ReduceAll</*kForward=*/true>(arguments.reduction) &&
-           chunk.template Gather</*kOwn=*/false>();
-  }
-};
 
 Kernel TwoShotAllReduceKernel() { return MakeKernel<TwoShotAllReduce>("two_shot_all_reduce"); }
 

@@ -6,6 +6,7 @@
 
 #define JRA_DEVICE __device__ __forceinline__
 #define JRA_LAMBDA
+#define JRA_SHARED __shared__
 #define JRA_UNROLL _Pragma("unroll")
 #define JRA_NO_UNROLL _Pragma("unroll 1")
 
@@ -39,12 +40,17 @@ JRA_DEVICE uint32_t ThreadIndex() { return threadIdx.x; }
 JRA_DEVICE uint32_t ThreadCount() { return blockDim.x; }
 JRA_DEVICE uint32_t BlockIndex() { return blockIdx.x; }
 
+JRA_DEVICE float FromLane(float value, uint32_t lane) {
+  return __shfl_sync(0xffffffff, value, lane);
+}
+
 JRA_DEVICE void BlockBarrier() { __syncthreads(); }
 JRA_DEVICE bool BlockAny(bool vote) { return __syncthreads_or(vote); }
 
 template <typename T>
-using Bits =
-    std::conditional_t<sizeof(T) == 16, uint4, std::conditional_t<sizeof(T) == 8, uint2, T>>;
+using Bits = std::conditional_t<
+    sizeof(T) == 16, uint4,
+    std::conditional_t<sizeof(T) == 8, uint2, std::conditional_t<sizeof(T) == 4, uint32_t, T>>>;
 
 template <typename T>
 JRA_DEVICE T LoadData(const std::byte* address) {

@@ -1,26 +1,23 @@
 // What a kernel may ask of its platform. Each vendor's header defines all of it:
 //
 //   ThreadIndex, ThreadCount, BlockIndex   where this thread is
-//   BlockBarrier, BlockAny                 a barrier; one that also tells whether any thread said
-//   true LoadData, StoreData                    plain accesses; on a GPU, aligned to their size
+//   BlockBarrier, BlockAny                 a barrier; one that tells whether any thread said true
+//   JRA_SHARED, FromLane                   memory that a block shares; another lane's value
+//   LoadData, StoreData                    plain accesses; on a GPU, aligned to their size
 //   LoadFlag, StoreFlag                    relaxed atomics that peers and the host see
 //   ExchangeLocal                          an atomic swap on this device's own memory
 //   LoadPackets, StorePackets              two packets, each of which arrives whole
 //   PacketPairOffset                       where in a packet region the pair of an index lies
 //   Reread, Recompute                      return their argument, but keep the compiler from
-//   holding
-//                                          in registers what it derives from it; Reread takes only
-//                                          parts of the kernel's arguments
-//   ReleaseWrites, StorePublishingFlag     every writer calls the first and passes a barrier; then
-//   one
-//                                          thread calls the second
-//   LoadPublishingFlag, AcquireWrites      one thread polls with the first and then calls the
-//   second;
-//                                          readers pass a barrier after it
+//                                          holding what it derives from it in registers; Reread
+//                                          takes only parts of the kernel's arguments
+//   ReleaseWrites, StorePublishingFlag     every writer calls the first and passes a barrier;
+//                                          then one thread calls the second
+//   LoadPublishingFlag, AcquireWrites      one thread polls with the first, then calls the
+//                                          second; readers pass a barrier after it
 //   FenceWrites                            this thread's writes land before anything that follows
-//   Clock, Backoff                         ticks; a pause in a wait, true when it is time to look
-//   for
-//                                          faults
+//   Clock, Backoff                         ticks; a pause in a wait, which is true when it is
+//                                          time to look for faults
 //   PackBf16, PackF16, UnpackF16           conversions that round to nearest even
 //   Entry<Kernel>()                        what platform::Launch takes
 #pragma once

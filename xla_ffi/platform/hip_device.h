@@ -5,6 +5,7 @@
 
 #define JRA_DEVICE __device__ __forceinline__
 #define JRA_LAMBDA __attribute__((always_inline))
+#define JRA_SHARED __shared__
 #define JRA_UNROLL _Pragma("unroll")
 #define JRA_NO_UNROLL _Pragma("nounroll")
 
@@ -37,6 +38,10 @@ JRA_DEVICE uint32_t Recompute(uint32_t value) {
 JRA_DEVICE uint32_t ThreadIndex() { return __builtin_amdgcn_workitem_id_x(); }
 JRA_DEVICE uint32_t ThreadCount() { return __builtin_amdgcn_workgroup_size_x(); }
 JRA_DEVICE uint32_t BlockIndex() { return __builtin_amdgcn_workgroup_id_x(); }
+
+JRA_DEVICE float FromLane(float value, uint32_t lane) {
+  return BitCast<float>(__builtin_amdgcn_ds_bpermute(lane * 4, BitCast<int>(value)));
+}
 
 JRA_DEVICE void BlockBarrier() { __syncthreads(); }
 

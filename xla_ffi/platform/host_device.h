@@ -9,6 +9,7 @@
 
 #define JRA_DEVICE inline __attribute__((always_inline))
 #define JRA_LAMBDA __attribute__((always_inline))
+#define JRA_SHARED
 #define JRA_UNROLL
 #define JRA_NO_UNROLL
 
@@ -30,6 +31,7 @@ JRA_DEVICE uint32_t ThreadIndex() { return 0; }
 JRA_DEVICE uint32_t ThreadCount() { return 1; }
 JRA_DEVICE uint32_t BlockIndex() { return 0; }
 
+JRA_DEVICE float FromLane(float value, uint32_t) { return value; }
 JRA_DEVICE void BlockBarrier() {}
 JRA_DEVICE bool BlockAny(bool vote) { return vote; }
 

@@ -3,6 +3,12 @@
 
 #include <cstdint>
 
+#if defined(__CUDACC__) || defined(__HIP__)
+#define JRA_ANYWHERE __attribute__((host)) __attribute__((device)) inline
+#else
+#define JRA_ANYWHERE inline
+#endif
+
 namespace jra::platform {
 
 #if defined(JRA_PLATFORM_HOST)

@@ -36,10 +36,18 @@ struct alignas(128) BlockState {
   uint32_t epochs[kMaxSlots];  // of the next round with each peer
 };
 
+// A block's channels to the other blocks of its team, on the same device. See protocol/team.h.
+inline constexpr uint32_t kMaxTeam = platform::kIsGpu ? 16 : 1;
+struct alignas(128) TeamState {
+  uint32_t rounds[kMaxTeam];  // so far, with each member
+  alignas(128) uint64_t packets[2][kMaxTeam][2];
+};
+
 struct alignas(256) Control {
   alignas(128) uint64_t abort;  // a Fault, written by this device or a peer; stays until init
   alignas(128) uint64_t greetings[kMaxSlots];
   BlockState blocks[platform::kMaxBlocks];
+  TeamState teams[platform::kMaxBlocks];
 };
 
 // Host memory, so that the host reads and writes it while kernels run. Only slow paths touch it.

@@ -71,9 +71,9 @@ JRA_DEVICE uint32_t PacketOffset(uint32_t index) {
 
 // Ends every wait on this device, and makes later kernels only fill their results.
 JRA_DEVICE void Abort(const Group& group, uint32_t kind, uint32_t peer) {
-  const uint32_t culprit = peer == kNoPeer ? 0
-                                           : group.slots[peer] << kFaultPeerSlotShift |
-                                                 RankOf(group, peer) << kFaultPeerRankShift;
+  const uint32_t slot = peer == kNoPeer ? group.slot : group.slots[peer];
+  const uint32_t rank = peer == kNoPeer ? group.rank : RankOf(group, peer);
+  const uint32_t culprit = slot << kFaultPeerSlotShift | rank << kFaultPeerRankShift;
   const uint32_t reporter = group.slot << kFaultReporterSlotShift | group.rank
                                                                         << kFaultReporterRankShift;
   platform::StoreFlag(&group.control->abort,
@@ -126,8 +126,9 @@ class Channels {
   }
 
   // Called after each poll that found `peer`'s data missing. False means that this thread failed.
-  JRA_DEVICE bool KeepWaiting(Wait& wait, uint32_t peer) {
-    if (JRA_RARELY(platform::Backoff(++wait.polls))) LookForFaults(wait, peer);
+  template <bool kForPeer = true>
+  JRA_DEVICE bool KeepWaiting(Wait& wait, uint32_t peer = kNoPeer) {
+    if (JRA_RARELY(platform::Backoff(++wait.polls))) LookForFaults<kForPeer>(wait, peer);
     return !failed();
   }
 
@@ -220,12 +221,14 @@ class Channels {
     }
   }
 
+  template <bool kForPeer>
   JRA_DEVICE void LookForFaults(Wait& wait, uint32_t peer) {
     const Group& group = this->group();
     peer = platform::Recompute(peer);
     failed_ |= static_cast<uint32_t>(platform::LoadFlag(&group.control->abort));
     const uint64_t patience = platform::LoadFlag(&group.host->patience);
-    const bool departed = platform::LoadFlag(&group.host->departed) >> group.slots[peer] & 1;
+    const bool departed =
+        kForPeer && platform::LoadFlag(&group.host->departed) >> group.slots[peer] & 1;
     const uint64_t now = platform::Clock();
     wait.start = wait.start ? wait.start : now;
     const bool late = static_cast<int64_t>(now - wait.start) > static_cast<int64_t>(patience >> 8);

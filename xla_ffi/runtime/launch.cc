@@ -34,11 +34,55 @@ Shards SplitBuffer(Buffer buffer, Split split, uint32_t ranks, uint32_t word_byt
   return {base, bytes, bytes / ranks, run, run, run * (ranks - 1), reciprocal, shift};
 }
 
+bool IsAligned(const std::byte* address, uint32_t bytes) {
+  return !platform::kIsGpu || reinterpret_cast<uintptr_t>(address) % bytes == 0;
+}
+
 bool IsRagged(const Shards& shards, uint32_t ranks, uint32_t word_bytes) {
-  const bool aligned =
-      !platform::kIsGpu || reinterpret_cast<uintptr_t>(shards.base) % word_bytes == 0;
-  return !aligned || shards.run_bytes % word_bytes != 0 ||
+  return !IsAligned(shards.base, word_bytes) || shards.run_bytes % word_bytes != 0 ||
          shards.shard_bytes * (shards.shard_stride ? ranks : 1) != shards.buffer_bytes;
+}
+
+const void* ChooseVariant(const Variants& variants, uint32_t ranks, bool ragged) {
+  if (ragged) return variants.for_any;
+  return ranks == 2   ? variants.for_2
+         : ranks == 4 ? variants.for_4
+         : ranks == 8 ? variants.for_8
+                      : variants.for_any;
+}
+
+uint32_t MaxBlocks(const Call& call) {
+  return std::clamp(call.max_blocks, 1u, platform::kMaxBlocks);
+}
+
+// The extra wave tends the headers.
+uint32_t ThreadsFor(uint32_t words) {
+  return std::min(RoundUp(words, platform::kWaveSize) + platform::kWaveSize, platform::kMaxThreads);
+}
+
+void CheckBuffers(const NormCall& norm, uint32_t rows) {
+  const size_t elements = size_t{rows} * norm.hidden;
+  const bool quantized = ElementBytes(norm.normed_element) == 1;
+  Require(elements > 0 && norm.input.size() <= kMaxBufferBytes &&
+              norm.input.size() == elements * ElementBytes(norm.element) &&
+              norm.residual.size() == norm.input.size() &&
+              norm.new_residual.size() == norm.input.size() &&
+              norm.weight.size() == size_t{norm.hidden} * ElementBytes(norm.weight_element) &&
+              norm.normed.size() == elements * ElementBytes(norm.normed_element) &&
+              norm.scales.size() == (quantized ? rows * sizeof(float) : 0),
+          "the sizes of a norm's buffers do not match");
+}
+
+// A few rows would leave most of the GPU idle, so teams of blocks share them.
+uint32_t TeamShift(const NormCall& norm, uint32_t rows, uint32_t max_blocks) {
+  constexpr uint32_t kMinPartBytes = 2048;
+  constexpr uint32_t kPartAlignment = 64;
+  uint32_t shift = 0;
+  for (uint32_t team = 2; team <= std::min(kMaxTeam, max_blocks / rows); team *= 2, ++shift) {
+    if (norm.hidden % (team * kPartAlignment) != 0) break;
+    if (norm.hidden / team * ElementBytes(norm.element) < kMinPartBytes) break;
+  }
+  return shift;
 }
 
 }  // namespace
@@ -66,22 +110,59 @@ void LaunchCollective(const Device& device, platform::Stream stream, const Group
   // Alignment can differ between ranks, so it may choose the variant, but never the grid.
   const bool ragged = IsRagged(arguments.input, group.size, word_bytes) ||
                       IsRagged(arguments.output, group.size, word_bytes);
-  const void* entry = ragged            ? variants.for_any
-                      : group.size == 2 ? variants.for_2
-                      : group.size == 4 ? variants.for_4
-                      : group.size == 8 ? variants.for_8
-                                        : variants.for_any;
+  const void* entry = ChooseVariant(variants, group.size, ragged);
 
   const uint32_t words = DivideUp(arguments.input.shard_bytes, word_bytes);
-  const uint32_t max_blocks = std::clamp(call.max_blocks, 1u, platform::kMaxBlocks);
   const uint32_t block_words =
-      RoundUp(std::max(DivideUp(words, max_blocks), std::min(call.min_block_words, words)),
+      RoundUp(std::max(DivideUp(words, MaxBlocks(call)), std::min(call.min_block_words, words)),
               platform::kWaveSize);
   arguments.shard_words = words;
   arguments.block_words = block_words;
-  // The extra wave tends the headers.
-  const uint32_t threads = std::min(block_words + platform::kWaveSize, platform::kMaxThreads);
-  platform::Launch(device.hardware(), stream, entry, DivideUp(words, block_words), threads,
+  platform::Launch(device.hardware(), stream, entry, DivideUp(words, block_words),
+                   ThreadsFor(block_words), &arguments);
+}
+
+void LaunchNorm(const Device& device, platform::Stream stream, const Group& group, const Call& call,
+                const NormCall& norm) {
+  const Variants& variants = call.bulk ? call.kernel.bulk : call.kernel.packets;
+  const uint32_t element_bytes = ElementBytes(norm.element);
+  const uint32_t rows =
+      norm.input.size() / std::max(size_t{norm.hidden} * element_bytes, size_t{1});
+  CheckBuffers(norm, rows);
+
+  // The grid fixes the order in which squares are summed, so it does not depend on the algorithm.
+  const uint32_t block_rows = DivideUp(rows, MaxBlocks(call));
+  const uint32_t team_shift = TeamShift(norm, rows, MaxBlocks(call));
+  const uint32_t columns = norm.hidden >> team_shift;
+  const uint32_t segment_bytes = block_rows * columns * element_bytes;
+  const Shards segment = SplitBuffer({norm.input.first(segment_bytes)}, call.kernel.input,
+                                     group.size, variants.word_bytes);
+  const NormArguments arguments = {
+      .group = group,
+      .segment = segment,
+      .shard_words = DivideUp(segment.shard_bytes, variants.word_bytes),
+      .rows = rows,
+      .block_rows = block_rows,
+      .team_shift = team_shift,
+      .columns = columns,
+      .element = norm.element,
+      .weight_element = norm.weight_element,
+      .normed_element = norm.normed_element,
+      .epsilon = norm.epsilon,
+      .residual = norm.residual.data(),
+      .weight = norm.weight.data(),
+      .normed = norm.normed.data(),
+      .new_residual = norm.new_residual.data(),
+      .scales = norm.scales.data(),
+      .reduction = call.reduction};
+
+  bool ragged = IsRagged(segment, group.size, variants.word_bytes) || rows % block_rows != 0 ||
+                columns % kNormColumns != 0;
+  for (const auto buffer : {norm.residual, norm.weight, norm.normed, norm.new_residual}) {
+    ragged |= !IsAligned(buffer.data(), platform::kBulkWordBytes);
+  }
+  platform::Launch(device.hardware(), stream, ChooseVariant(variants, group.size, ragged),
+                   DivideUp(rows, block_rows) << team_shift, ThreadsFor(DivideUp(segment_bytes, 8)),
                    &arguments);
 }
 

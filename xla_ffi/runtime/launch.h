@@ -28,9 +28,20 @@ struct Call {
   Route route = {};
 };
 
+struct NormCall {
+  uint32_t hidden;
+  Element element;
+  Element weight_element;
+  Element normed_element;
+  float epsilon;
+  std::span<std::byte> input, residual, weight, normed, new_residual, scales;
+};
+
 // These throw std::runtime_error.
 const Kernel& FindKernel(std::string_view name);
 void LaunchCollective(const Device& device, platform::Stream stream, const Group& group,
                       const Call& call, Buffer input, Buffer output);
+void LaunchNorm(const Device& device, platform::Stream stream, const Group& group, const Call& call,
+                const NormCall& norm);
 
 }  // namespace jra

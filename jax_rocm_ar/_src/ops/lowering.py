@@ -115,10 +115,13 @@ def plan_call(
     axes: tuple[Any, ...],
     origin: Origin,
     pinned: bool,
+    norm: tuple[int, ...] = (),
 ) -> KernelCall:
     """Raises `Unsuitable` for a call that is to stay with `jax.lax`."""
     if options.disabled():
         raise Unsuitable(discovery.DISABLED)
+    if not isinstance(math.prod(collective.shape), int):
+        raise Unsuitable("its shape is symbolic")
     devices, platform = _devices(ctx, pinned), _platform(ctx)
     ids = tuple(device.id for device in devices)
     if sorted(p for group in collective.groups for p in group) != list(range(len(ids))):
@@ -140,6 +143,7 @@ def plan_call(
         description=f"{collective} over {', '.join(map(repr, axes))} at {origin.line}",
         site=(program, origin.line, _next_call_number(module)),
         partitions=ids if exported else (),
+        norm=norm,
     )
     return KernelCall(native.backend(platform).target_prefix + collective.op, attributes)
 
@@ -207,8 +211,6 @@ def lower_twin(
     try:
         if named != axes:
             raise Unsuitable("it also reduces over an axis of vmap")
-        if not isinstance(math.prod(aval.shape), int):
-            raise Unsuitable("its shape is symbolic")
         if (
             collective.op not in ("psum", "pmax", "pmin")
             and len(set(map(len, collective.groups))) > 1

@@ -1,0 +1,21 @@
+// Every rank reduces one slice of the message and sends the result to its peers. Two hops, but each
+// link carries 2/n of the message instead of all of it.
+#pragma once
+
+#include "kernels/collective.h"
+
+namespace jra {
+
+struct TwoShotAllReduce {
+  static constexpr Split kInput = Split::kSlices;
+  static constexpr Split kOutput = Split::kSlices;
+
+  template <typename Chunk, typename Arguments>
+  static JRA_DEVICE bool Step(Chunk& chunk, const Arguments& arguments) {
+    chunk.Scatter();
+    return chunk.template ReduceAll</*kForward=*/true>(arguments.reduction) &&
+           chunk.template Gather</*kOwn=*/false>();
+  }
+};
+
+}  // namespace jra
