@@ -5,6 +5,7 @@ set(JRA_HIP AUTO CACHE STRING "Build the HIP backend: AUTO (if there is a compil
 set(JRA_CUDA AUTO CACHE STRING "Build the CUDA backend: AUTO (if there is a compiler), ON or OFF")
 option(JRA_PYTHON "Build the Python extensions" ON)
 option(JRA_NATIVE_TESTS "Build the tests that run the kernels without JAX" OFF)
+set(JRA_FLASHINFER "" CACHE PATH "Build benchmarks/kernels with the headers in this folder")
 option(JRA_WERROR "Make warnings errors" OFF)
 
 if(NOT CMAKE_BUILD_TYPE)
@@ -33,6 +34,9 @@ endif()
 jra_find_cuda()
 if(JRA_cuda_FOUND)
   jra_add_backend(cuda CUDA)
+  if(JRA_FLASHINFER)
+    add_subdirectory(benchmarks)
+  endif()
 endif()
 
 message(STATUS "jax_rocm_ar backends: CPU: built; HIP: ${JRA_hip_STATUS}; CUDA: ${JRA_cuda_STATUS}")

@@ -27,10 +27,6 @@ _FLOAT_SUMS = {"bfloat16": 0, "float16": 1, "float32": 2, "float64": 3}
 _INTEGER_SUMS = {4: 4, 8: 5}
 _EXTREMES = {2: 6, 4: 7, 8: 8}
 
-# With fewer words a block is not worth its start; with more, its stores queue behind each other.
-_MIN_PACKET_WORDS = 128
-_MIN_BULK_WORDS = 256
-
 
 class Reduction(NamedTuple):
     """`Combiner` and `Ordering` of xla_ffi/kernels/arguments.h."""
@@ -115,7 +111,7 @@ def attributes(
     plan = [
         bulk,
         choice.max_blocks,
-        _MIN_BULK_WORDS if bulk else _MIN_PACKET_WORDS,
+        0,  # The launch code knows how few words a block should have.
         collective.run_bytes(collective.split_dimension),
         collective.run_bytes(collective.concat_dimension),
         _poison(dtype),

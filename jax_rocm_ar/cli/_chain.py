@@ -114,7 +114,6 @@ class Chain:
             )
 
     def measure(self, contenders: list[Contender]) -> list[Timing]:
-        """Medians of interleaved samples, so that a drift of the machine touches all alike."""
         x = self._input()
         # The factor differs by rank, or XLA would see that a sum of equal values needs no traffic.
         growth = self.group_size if self.op in ("psum", "psum_scatter") else 1
@@ -128,23 +127,27 @@ class Chain:
 
             return self._compile(contender, chain, x, factor)
 
-        def seconds_per_run(program: Any, runs: int) -> float:
-            start = time.perf_counter()
-            jax.block_until_ready([program(x, factor) for _ in range(runs)])
-            return (time.perf_counter() - start) / runs
-
         programs = [compile_chain(contender) for contender in contenders]
-        warm = [min(seconds_per_run(program, 1) for _ in range(3)) for program in programs]
-        runs = self.ranks.gather([min(16, math.ceil(_SAMPLE_SECONDS / each)) for each in warm])[0]
-        samples = [list(map(seconds_per_run, programs, runs)) for _ in range(_SAMPLES)]
-        jra.check()
-        medians = [statistics.median(column) for column in zip(*samples, strict=True)]
+        medians = median_seconds(self.ranks, programs, x, factor)
         return [
             Timing(
                 1e6 * seconds / self.steps,
                 LAX if contender.library is lax else records_of(program)[0].algorithm,
             )
-            for contender, program, seconds in zip(
-                contenders, programs, self.ranks.gather(medians)[0], strict=True
-            )
+            for contender, program, seconds in zip(contenders, programs, medians, strict=True)
         ]
+
+
+def median_seconds(ranks: Ranks, programs: list[Any], *arguments: jax.Array) -> list[float]:
+    """The programs take turns, so that a drift of the machine touches all alike."""
+
+    def seconds_per_run(program: Any, runs: int) -> float:
+        start = time.perf_counter()
+        jax.block_until_ready([program(*arguments) for _ in range(runs)])
+        return (time.perf_counter() - start) / runs
+
+    warm = [min(seconds_per_run(program, 1) for _ in range(3)) for program in programs]
+    runs = ranks.gather([min(16, math.ceil(_SAMPLE_SECONDS / each)) for each in warm])[0]
+    samples = [list(map(seconds_per_run, programs, runs)) for _ in range(_SAMPLES)]
+    jra.check()
+    return ranks.gather([statistics.median(times) for times in zip(*samples, strict=True)])[0]

@@ -55,6 +55,11 @@ uint32_t MaxBlocks(const Call& call) {
   return std::clamp(call.max_blocks, 1u, platform::kMaxBlocks);
 }
 
+// With fewer words a block is not worth its start; with more, its stores queue behind each other.
+uint32_t MinBlockWords(const Call& call) {
+  return call.min_block_words ? call.min_block_words : call.bulk ? 256 : 128;
+}
+
 // The extra wave tends the headers.
 uint32_t ThreadsFor(uint32_t words) {
   return std::min(RoundUp(words, platform::kWaveSize) + platform::kWaveSize, platform::kMaxThreads);
@@ -114,7 +119,7 @@ void LaunchCollective(const Device& device, platform::Stream stream, const Group
 
   const uint32_t words = DivideUp(arguments.input.shard_bytes, word_bytes);
   const uint32_t block_words =
-      RoundUp(std::max(DivideUp(words, MaxBlocks(call)), std::min(call.min_block_words, words)),
+      RoundUp(std::max(DivideUp(words, MaxBlocks(call)), std::min(MinBlockWords(call), words)),
               platform::kWaveSize);
   arguments.shard_words = words;
   arguments.block_words = block_words;

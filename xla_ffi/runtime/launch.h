@@ -22,7 +22,7 @@ struct Call {
   const Kernel& kernel;
   bool bulk;
   uint32_t max_blocks;
-  uint32_t min_block_words;
+  uint32_t min_block_words;  // 0 for the usual number
   Reduction reduction = {};
   uint64_t poison = 0;
   Route route = {};

@@ -1,0 +1,186 @@
+// Our all-reduce kernels alone, beside vLLM's and FlashInfer's, with a copy as the floor.
+// All ranks share one NVIDIA GPU, a stream each. Run it under `timeout`: the others never give up.
+//
+// Usage: kernels [--all] [BYTES...]      --all also prints each candidate, and tries other grids
+#include <algorithm>
+#include <bit>
+#include <cstdio>
+#include <cstdlib>
+#include <map>
+
+#include "peers.h"
+#include "platform/vendor.h"
+#include "ranks.h"
+
+namespace {
+
+using jra::testing::Ranks;
+
+constexpr int kCallsPerGraph = 100;
+constexpr int kSamples = 5;
+const char* const kFamilies[] = {"copy", "ours", "vLLM", "vLLM, no copy", "FlashInfer"};
+
+uint16_t Bf16(float small_integer) { return std::bit_cast<uint32_t>(small_integer) >> 16; }
+int InputAt(int rank, size_t index) { return 1 + (index * (rank + 3) + index / 97) % 13; }
+
+template <typename Handle, auto kDestroy>
+using Owned = std::unique_ptr<std::remove_pointer_t<Handle>,
+                              decltype([](Handle handle) { kDestroy(handle); })>;
+
+class Bench {
+ public:
+  explicit Bench(bool all) : all_(all) {
+    for (uint32_t rank = 0; rank < jra::kMaxRanks; ++rank) {
+      inputs_.push_back(jra::platform::AllocateShareable(0, kMostBytes).memory);
+      outputs_.push_back(jra::platform::AllocateShareable(0, kMostBytes).memory);
+      std::vector<uint16_t> values(kMostBytes / 2);
+      for (size_t i = 0; i < values.size(); ++i) values[i] = Bf16(InputAt(rank, i));
+      ranks_.Copy(rank, inputs_[rank].get(), values.data(), kMostBytes);
+    }
+  }
+
+  void PrintRow(int ranks, size_t bytes) {
+    Problem problem = {ranks, bytes};
+    std::vector<uint16_t> expected(bytes / 2);
+    for (int rank = 0; rank < ranks; ++rank) {
+      problem.inputs.push_back(inputs_[rank].get());
+      problem.outputs.push_back(outputs_[rank].get());
+      for (size_t i = 0; i < expected.size(); ++i) expected[i] += InputAt(rank, i);
+    }
+    std::ranges::transform(expected, expected.begin(), Bf16);
+
+    std::map<std::string, std::pair<double, std::string>> best;
+    for (const auto& candidates :
+         {Ours(problem), VllmCandidates(problem, units_), FlashInferCandidates(problem, units_)}) {
+      for (const Candidate& candidate : candidates) {
+        const std::pair result(Microseconds(problem, candidate), candidate.shape);
+        if (candidate.family != "copy") Verify(problem, candidate, expected);
+        auto [entry, is_first] = best.emplace(candidate.family, result);
+        entry->second = std::min(entry->second, result);
+        if (all_) {
+          std::fprintf(stderr, "%d,%zu,\"%s\",%s,%.2f\n", ranks, bytes, candidate.family.c_str(),
+                       candidate.shape.c_str(), result.first);
+        }
+      }
+    }
+    std::printf("| %d | %zu KiB |", ranks, bytes >> 10);
+    for (const char* family : kFamilies) std::printf(" %.2f |", best[family].first);
+    const double rival = std::min(best["vLLM"].first, best["FlashInfer"].first);
+    std::printf(" %.2fx | %s |\n", rival / best["ours"].first, best["ours"].second.c_str());
+    std::fflush(stdout);
+  }
+
+ private:
+  cudaStream_t Stream(int rank) const { return static_cast<cudaStream_t>(ranks_.stream(rank)); }
+
+  std::vector<Candidate> Ours(const Problem& problem) {
+    std::vector<Candidate> candidates = {{"copy", "", [=](int rank, cudaStream_t stream) {
+                                            JRA_GPU_CALL(MemcpyAsync, problem.outputs[rank],
+                                                         problem.inputs[rank], problem.bytes,
+                                                         cudaMemcpyDeviceToDevice, stream);
+                                          }}};
+    const auto add = [&](const char* family, const jra::Call& call) {
+      const auto launch = [=, this](int rank, cudaStream_t stream) {
+        jra::LaunchCollective(
+            ranks_.device(rank), stream, ranks_.GroupOf(rank, Ranks::First(problem.ranks), 1), call,
+            {{inputs_[rank].get(), problem.bytes}}, {{outputs_[rank].get(), problem.bytes}});
+      };
+      std::string shape =
+          std::string(call.kernel.name.substr(0, 9)) + (call.bulk ? "bulk" : "packets");
+      if (all_)
+        shape += " " + std::to_string(call.max_blocks) + "/" + std::to_string(call.min_block_words);
+      candidates.push_back({family, shape, launch});
+    };
+    for (const char* name : {"one_shot_all_reduce", "two_shot_all_reduce"}) {
+      for (const bool bulk : {false, true}) {
+        if (!bulk && problem.bytes > 1 << 20) continue;
+        const uint32_t blocks = units_ / problem.ranks;
+        const jra::Call call = {jra::FindKernel(name), bulk, blocks, 0, {jra::Combiner::kSumBf16}};
+        add("ours", call);
+        for (const uint32_t words : {32, 64, 128, 256, 480}) {
+          if (all_) add("ours, other grids", {call.kernel, bulk, blocks, words, call.reduction});
+        }
+      }
+    }
+    return candidates;
+  }
+
+  // The median time of a call, in replays that follow one which brings the ranks into step.
+  double Microseconds(const Problem& problem, const Candidate& candidate) {
+    candidate.reset();
+    std::vector<Owned<cudaGraphExec_t, cudaGraphExecDestroy>> graphs;
+    for (int rank = 0; rank < problem.ranks; ++rank) {
+      JRA_GPU_CALL(Memset, problem.outputs[rank], 0xff, problem.bytes);
+      JRA_GPU_CALL(StreamBeginCapture, Stream(rank), cudaStreamCaptureModeGlobal);
+      for (int call = 0; call < kCallsPerGraph; ++call) candidate.launch(rank, Stream(rank));
+      cudaGraph_t captured;
+      JRA_GPU_CALL(StreamEndCapture, Stream(rank), &captured);
+      const Owned<cudaGraph_t, cudaGraphDestroy> graph(captured);
+      cudaGraphExec_t executable;
+      JRA_GPU_CALL(GraphInstantiate, &executable, captured, 0);
+      graphs.emplace_back(executable);
+      JRA_GPU_CALL(GraphUpload, executable, Stream(rank));
+    }
+    JRA_GPU_CALL(DeviceSynchronize);
+
+    std::vector<Owned<cudaEvent_t, cudaEventDestroy>> events;
+    for (int replay = 0; replay <= kSamples; ++replay) {
+      for (int rank = 0; rank < problem.ranks; ++rank) {
+        JRA_GPU_CALL(GraphLaunch, graphs[rank].get(), Stream(rank));
+      }
+      cudaEvent_t event;
+      JRA_GPU_CALL(EventCreate, &event);
+      events.emplace_back(event);
+      JRA_GPU_CALL(EventRecord, event, Stream(0));
+    }
+    JRA_GPU_CALL(DeviceSynchronize);
+    std::vector<float> milliseconds(kSamples);
+    for (int sample = 0; sample < kSamples; ++sample) {
+      JRA_GPU_CALL(EventElapsedTime, &milliseconds[sample], events[sample].get(),
+                   events[sample + 1].get());
+    }
+    std::ranges::sort(milliseconds);
+    return milliseconds[kSamples / 2] * 1e3 / kCallsPerGraph;
+  }
+
+  void Verify(const Problem& problem, const Candidate& candidate,
+              const std::vector<uint16_t>& expected) {
+    std::vector<uint16_t> actual(expected.size());
+    for (int rank = 0; rank < problem.ranks; ++rank) {
+      ranks_.Copy(rank, actual.data(), problem.outputs[rank], problem.bytes);
+      if (actual != expected)
+        throw std::runtime_error(candidate.family + " " + candidate.shape + " gave a wrong sum");
+    }
+  }
+
+  bool all_;
+  Ranks ranks_{1};
+  int units_ = jra::platform::Describe(0).compute_units;
+  std::vector<jra::platform::Memory> inputs_;
+  std::vector<jra::platform::Memory> outputs_;
+};
+
+}  // namespace
+
+int main(int argc, char** argv) {
+  setenv("CUDA_DEVICE_MAX_CONNECTIONS", "32", 1);  // a hardware queue for each stream
+  setenv("CUDA_MODULE_LOADING", "EAGER", 1);       // no loading behind a kernel that waits
+  const bool all = argc > 1 && std::string(argv[1]) == "--all";
+  std::vector<size_t> sizes;
+  for (int i = 1 + all; i < argc; ++i) sizes.push_back(std::strtoull(argv[i], nullptr, 10));
+  if (sizes.empty()) sizes = {1 << 10, 8 << 10, 16 << 10, 128 << 10, 1 << 20, 8 << 20};
+  if (std::ranges::any_of(
+          sizes, [](size_t size) { return size < 1024 || size > kMostBytes || size % 1024; })) {
+    std::fprintf(stderr, "Usage: kernels [--all] [BYTES...], in whole KiB up to 8 MiB\n");
+    return 2;
+  }
+
+  Bench bench(all);
+  std::printf("%s, bfloat16, microseconds per call\n\n| Ranks | Size |",
+              jra::platform::Describe(0).name.c_str());
+  for (const char* family : kFamilies) std::printf(" %s |", family);
+  std::printf(" Better rival / ours | Our algorithm |\n|---|---|---|---|---|---|---|---|---|\n");
+  for (const int ranks : {2, 4, 8}) {
+    for (const size_t bytes : sizes) bench.PrintRow(ranks, bytes);
+  }
+}

@@ -1,0 +1,296 @@
+// Runs the kernels as one process with several devices does, which JAX cannot do on a single GPU,
+// and under the sanitizers, which cannot run JAX. Usage: ranks_test [BATCHES [GPUS]]
+#include "ranks.h"
+
+#include <algorithm>
+#include <bit>
+#include <cmath>
+#include <cstdio>
+#include <cstdlib>
+#include <cstring>
+#include <random>
+#include <string>
+
+namespace jra::testing {
+namespace {
+
+using Values = std::vector<float>;
+
+constexpr size_t kPoolBytes = 16 << 20;
+constexpr uint64_t kNans = 0x7fc000007fc00000;
+constexpr uint32_t kBlocks = 8;  // 8 ranks of that many fit on one GPU.
+constexpr Reduction kSum = {Combiner::kSumF32, {}};
+
+void Expect(bool condition, const std::string& what) {
+  if (!condition) throw std::runtime_error(what);
+}
+
+// A rank's buffers. They lie back to back, so a stray write lands in one that is checked.
+class Pool {
+ public:
+  Pool(Ranks& ranks, uint32_t rank)
+      : ranks_(ranks),
+        rank_(rank),
+        memory_(platform::AllocateShareable(ranks.device(rank).hardware(), kPoolBytes)) {}
+
+  void Clear() { used_ = 0; }
+
+  std::span<std::byte> Put(const Values& values) {
+    const std::span<std::byte> bytes(memory_.memory.get() + used_, values.size() * sizeof(float));
+    if (values.size() % 4 == 0 && used_ % 16 != 0) {
+      used_ += 16 - used_ % 16;
+      return Put(values);
+    }
+    used_ += bytes.size();
+    Expect(used_ <= kPoolBytes, "the pool is too small");
+    ranks_.Copy(rank_, bytes.data(), values.data(), bytes.size());
+    return bytes;
+  }
+
+  Values Get(std::span<std::byte> bytes) {
+    Values values(bytes.size() / sizeof(float));
+    ranks_.Copy(rank_, values.data(), bytes.data(), bytes.size());
+    return values;
+  }
+
+ private:
+  Ranks& ranks_;
+  uint32_t rank_;
+  platform::Shareable memory_;
+  size_t used_ = 0;
+};
+
+Values Sum(const std::vector<Values>& inputs) {
+  Values sum = inputs[0];
+  for (size_t rank = 1; rank < inputs.size(); ++rank) {
+    std::ranges::transform(sum, inputs[rank], sum.begin(), std::plus());
+  }
+  return sum;
+}
+
+Values Shard(const Values& values, size_t rank, size_t ranks) {
+  const size_t size = values.size() / ranks;
+  return {values.begin() + rank * size, values.begin() + (rank + 1) * size};
+}
+
+Values Expected(std::string_view kernel, const std::vector<Values>& inputs, size_t rank) {
+  const size_t ranks = inputs.size();
+  if (kernel == "permute") return inputs[(rank + ranks - 1) % ranks];
+  if (kernel == "reduce_scatter") return Shard(Sum(inputs), rank, ranks);
+  if (kernel != "all_gather" && kernel != "all_to_all") return Sum(inputs);
+  Values joined;
+  for (const Values& input : inputs) {
+    const Values part = kernel == "all_gather" ? input : Shard(input, rank, ranks);
+    joined.insert(joined.end(), part.begin(), part.end());
+  }
+  return joined;
+}
+
+class Tests {
+ public:
+  explicit Tests(int gpus) : ranks_(gpus) {
+    for (uint32_t rank = 0; rank < kMaxRanks; ++rank) pools_.emplace_back(ranks_, rank);
+  }
+
+  // Each batch is launched back to back, over random groups that overlap.
+  void RandomCallsAreExact(uint32_t count, int batches, uint32_t first_epoch) {
+    Restart();
+    for (uint32_t rank = 0; rank < count; ++rank) ranks_.device(rank).SetEpochs(first_epoch);
+    for (int batch = 0; batch < batches; ++batch) {
+      std::vector<std::vector<Part>> parts(count);
+      for (Pool& pool : pools_) pool.Clear();
+      for (const Kernel& kernel : Kernels()) {
+        for (const bool bulk : {false, true}) AddCall(kernel, bulk, count, parts);
+      }
+      ranks_.OnThreads(count, [&](uint32_t rank) {
+        for (const Part& part : parts[rank]) part.launch();
+      });
+      Expect(!ranks_.runtime().FindFault(), ranks_.runtime().FindFault().value_or(""));
+      for (const std::vector<Part>& of_rank : parts) {
+        for (const Part& part : of_rank) part.check();
+      }
+    }
+  }
+
+  void PacketsAreErasedBeforeEpochsRepeat() {
+    Restart();
+    const auto packets_left = [&](uint32_t first_epoch, bool bulk) {
+      for (uint32_t rank = 0; rank < 2; ++rank) ranks_.device(rank).SetEpochs(first_epoch);
+      for (int call = 0; call < 2; ++call) SumOnes(2, bulk, [](uint32_t) { return 1; });
+      auto channel = std::make_unique<Channel>();
+      ranks_.Copy(0, channel.get(), ranks_.device(0).arena().memory.get() + ChannelsOffset(0, 1),
+                  sizeof(Channel));
+      return std::ranges::count_if(channel->banks, [](const Bank& bank) {
+        return std::ranges::any_of(bank.packets,
+                                   [](std::byte byte) { return byte != std::byte{}; });
+      });
+    };
+    Expect(packets_left(kFirstEpoch, false) == 2, "both banks should hold old packets");
+    Expect(packets_left(kLastEpoch - 1, true) == 0, "old packets outlived the wrap");
+  }
+
+  void FaultsFillEveryResultAndNameThePeer(bool bulk) {
+    const auto expect_fault = [&](const std::vector<Values>& results, const char* words) {
+      for (const Values& result : results) {
+        Expect(std::ranges::all_of(result, [](float x) { return std::isnan(x); }), "not filled");
+      }
+      const std::string message = ranks_.runtime().FindFault().value_or("no fault");
+      Expect(message.find(words) != std::string::npos, message);
+    };
+    Restart();
+    expect_fault(SumOnes(4, bulk, [](uint32_t rank) { return rank == 2 ? 7 : 1; }), "rank 2 ");
+    expect_fault(SumOnes(4, bulk, [](uint32_t) { return 1; }), "met a different call");
+    Restart(0.2);
+    expect_fault(SumOnes(4, bulk, [](uint32_t) { return 1; }, 3), "waited 0.2 s for rank 3");
+
+    Restart();
+    const uint32_t running = 1;
+    auto* control = reinterpret_cast<Control*>(ranks_.device(0).arena().memory.get());
+    ranks_.Copy(0, &control->blocks[0].running, &running, sizeof(running));
+    SumOnes(2, bulk, [](uint32_t) { return 1; });
+    expect_fault({}, "ran at the same time as another");
+  }
+
+ private:
+  struct Part {
+    std::function<void()> launch;
+    std::function<void()> check;
+  };
+
+  void Restart(double timeout_seconds = 20) {
+    ranks_.Restart(timeout_seconds);
+    for (Pool& pool : pools_) pool.Clear();
+  }
+
+  Values RandomValues(size_t count) {
+    Values values(count);
+    for (float& value : values) value = std::uniform_real_distribution<float>(-100, 100)(random_);
+    return values;
+  }
+
+  // The first `callers` of `count` ranks take part.
+  std::vector<Values> SumOnes(uint32_t count, bool bulk,
+                              std::function<uint32_t(uint32_t)> signature,
+                              uint32_t callers = kMaxRanks) {
+    std::vector<std::span<std::byte>> buffers;
+    for (uint32_t rank = 0; rank < std::min(count, callers); ++rank) {
+      buffers.push_back(pools_[rank].Put(Values(3000, 1)));
+    }
+    const Call call = {FindKernel("one_shot_all_reduce"), bulk, kBlocks, 128, kSum, kNans};
+    ranks_.OnThreads(buffers.size(), [&](uint32_t rank) {
+      LaunchCollective(ranks_.device(rank), ranks_.stream(rank),
+                       ranks_.GroupOf(rank, Ranks::First(count), signature(rank)), call,
+                       {buffers[rank]}, {buffers[rank]});
+    });
+    std::vector<Values> results;
+    for (uint32_t rank = 0; rank < buffers.size(); ++rank) {
+      results.push_back(pools_[rank].Get(buffers[rank]));
+    }
+    return results;
+  }
+
+  void AddCall(const Kernel& kernel, bool bulk, uint32_t count,
+               std::vector<std::vector<Part>>& parts) {
+    std::vector<int64_t> members = Ranks::First(count);
+    std::ranges::shuffle(members, random_);
+    if (random_() % 3 == 0) members.resize(2 + random_() % (count - 1));
+    const uint32_t size = members.size();
+    const size_t shard = random_() % 2 ? size_t{32} << random_() % 8 : 1 + random_() % 4000;
+    std::vector<Values> inputs;
+    for (uint32_t rank = 0; rank < size; ++rank) inputs.push_back(RandomValues(shard * size));
+    const uint32_t signature = random_(), blocks = 1 + random_() % kBlocks;
+
+    for (uint32_t rank = 0; rank < size; ++rank) {
+      const uint32_t slot = members[rank];
+      const auto peer = [&](uint32_t other) { return other % size - (other % size > rank); };
+      const Call call = {
+          kernel, bulk, blocks, 64, kSum, kNans, {peer(rank + size - 1), peer(rank + 1)}};
+      const Group group = ranks_.GroupOf(slot, members, signature);
+      const std::string name = std::string(kernel.name) + (bulk ? " in bulk" : " in packets") +
+                               " of " + std::to_string(shard) + " x " + std::to_string(size);
+      const Values expected = Expected(kernel.name, inputs, rank);
+      parts[slot].push_back(kernel.name.ends_with("norm")
+                                ? NormPart(call, group, inputs[rank], expected, name)
+                                : CollectivePart(call, group, inputs[rank], expected, name));
+    }
+  }
+
+  Part CollectivePart(Call call, Group group, const Values& values, const Values& expected,
+                      const std::string& name) {
+    Pool& pool = pools_[group.slot];
+    const auto input = pool.Put(values), output = pool.Put(Values(expected.size(), -1));
+    return {[=, this] {
+              LaunchCollective(ranks_.device(group.slot), ranks_.stream(group.slot), group, call,
+                               {input, input.size() / group.size},
+                               {output, output.size() / group.size});
+            },
+            [=, &pool] { Expect(pool.Get(output) == expected, name + " is wrong"); }};
+  }
+
+  // One row, with a residual of zeros and a weight of ones.
+  Part NormPart(Call call, Group group, const Values& values, const Values& sum,
+                const std::string& name) {
+    Pool& pool = pools_[group.slot];
+    const uint32_t hidden = sum.size();
+    const NormCall norm = {hidden,
+                           Element::kF32,
+                           Element::kF32,
+                           Element::kF32,
+                           0,
+                           pool.Put(values),
+                           pool.Put(Values(hidden, 0)),
+                           pool.Put(Values(hidden, 1)),
+                           pool.Put(Values(hidden, -1)),
+                           pool.Put(Values(hidden, -1))};
+    return {[=, this] {
+              LaunchNorm(ranks_.device(group.slot), ranks_.stream(group.slot), group, call, norm);
+            },
+            [=, &pool] {
+              const double root =
+                  std::sqrt(std::inner_product(sum.begin(), sum.end(), sum.begin(), 0.0) / hidden);
+              const auto close = [&](float normed, float x) {
+                return std::abs(normed - x / root) < 1e-4;
+              };
+              Expect(pool.Get(norm.new_residual) == sum &&
+                         std::ranges::equal(pool.Get(norm.normed), sum, close),
+                     name + " is wrong");
+            }};
+  }
+
+  Ranks ranks_;
+  std::vector<Pool> pools_;
+  std::mt19937 random_{1};
+};
+
+}  // namespace
+}  // namespace jra::testing
+
+int main(int argc, char** argv) {
+  // Streams that shared a hardware queue would wait for each other.
+  setenv("CUDA_DEVICE_MAX_CONNECTIONS", "32", 0);
+  setenv("GPU_MAX_HW_QUEUES", "16", 0);
+  const int batches = argc > 1 ? std::stoi(argv[1]) : 10;
+  jra::testing::Tests tests(argc > 2 ? std::stoi(argv[2]) : 1);
+
+  int passed = 0, failed = 0;
+  const auto run = [&](const std::string& name, const std::function<void()>& test) {
+    try {
+      test();
+      ++passed;
+    } catch (const std::exception& error) {
+      std::printf("FAILED %s: %s\n", name.c_str(), error.what());
+      ++failed;
+    }
+  };
+  for (const uint32_t count : {2, 3, 4, 8}) {
+    const std::string ranks = std::to_string(count) + " ranks";
+    run(ranks, [&] { tests.RandomCallsAreExact(count, batches, jra::kFirstEpoch); });
+    run(ranks + " across the wrap",
+        [&] { tests.RandomCallsAreExact(count, 2, jra::kLastEpoch - 8); });
+  }
+  run("erasure", [&] { tests.PacketsAreErasedBeforeEpochsRepeat(); });
+  run("faults with packets", [&] { tests.FaultsFillEveryResultAndNameThePeer(false); });
+  run("faults in bulk", [&] { tests.FaultsFillEveryResultAndNameThePeer(true); });
+  std::printf("%d passed, %d failed\n", passed, failed);
+  return failed != 0;
+}
