@@ -87,8 +87,7 @@ class Bench {
       };
       std::string shape =
           std::string(call.kernel.name.substr(0, 9)) + (call.bulk ? "bulk" : "packets");
-      if (all_)
-        shape += " " + std::to_string(call.max_blocks) + "/" + std::to_string(call.min_block_words);
+      if (call.min_block_words) shape.append(" ").append(std::to_string(call.min_block_words));
       candidates.push_back({family, shape, launch});
     };
     for (const char* name : {"one_shot_all_reduce", "two_shot_all_reduce"}) {

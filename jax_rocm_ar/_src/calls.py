@@ -72,13 +72,13 @@ def _reduction(op: str, dtype: np.dtype) -> Reduction:
     return Reduction(_EXTREMES[dtype.itemsize], flip, 0, every_bit)
 
 
-def _poison(dtype: np.dtype) -> int:
-    """Eight bytes of NaN, or of the largest integer."""
-    if jnp.issubdtype(dtype, jnp.floating):
+def _poison(dtype: np.dtype, carrier: np.dtype) -> int:
+    """Eight bytes of the carrier that stand for NaN, or for the largest integer of `dtype`."""
+    if jnp.issubdtype(carrier, jnp.floating):
         value = np.nan
     else:
         value = jnp.iinfo(dtype).max if jnp.issubdtype(dtype, jnp.integer) else True
-    return int.from_bytes(np.full(8 // dtype.itemsize, value, dtype).tobytes(), "little")
+    return int.from_bytes(np.full(8 // carrier.itemsize, value, carrier).tobytes(), "little")
 
 
 def _signed(value: int) -> int:
@@ -114,7 +114,7 @@ def attributes(
         0,  # The launch code knows how few words a block should have.
         collective.run_bytes(collective.split_dimension),
         collective.run_bytes(collective.concat_dimension),
-        _poison(dtype),
+        _poison(collective.dtype, dtype),
         *reduction,
         *(norm or (0,) * 5),
     ]

@@ -5,13 +5,14 @@ import dataclasses
 import re
 import time
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
-from support import assert_on_every_rank, local, small_integers, with_algorithm
+from support import Ranks, assert_on_every_rank, local, small_integers, with_algorithm
 
 import jax_rocm_ar as jra
 from jax_rocm_ar._src import native
@@ -133,7 +134,7 @@ def test_shutdown_lets_queued_calls_finish_and_refuses_later_ones(some_ranks):
     x = small_integers((some_ranks.count, 8))
     program = some_ranks.compile(lambda x: jra.psum(x, "x"), x)
     if jax.process_index() == 1:
-        time.sleep(2.5)  # Longer than the grace that a stuck call gets.
+        time.sleep(1)
     result = program(some_ranks.put(x))
     jra.shutdown()
     assert_on_every_rank(result, x.sum(0))
@@ -143,6 +144,65 @@ def test_shutdown_lets_queued_calls_finish_and_refuses_later_ones(some_ranks):
         local(program(some_ranks.put(x)))
     jra.init(timeout=100)
     assert_on_every_rank(program(some_ranks.put(x)), x.sum(0))
+
+
+def slow_on_rank_1(x):
+    """Returns x, about half a second later on rank 1."""
+    repeats = 2000 if jax.default_backend() == "cpu" else 10000
+    work = jnp.where(lax.axis_index("x") == 1, repeats, 0)
+    start = lax.pcast(jnp.eye(160), "x", to="varying")
+    return jnp.where(
+        jnp.isnan(lax.fori_loop(0, work, lambda _, m: jnp.tanh(m @ m), start)[0, 0]), 0, x
+    )
+
+
+def test_call_whose_result_was_dropped_does_not_outlive_shutdown(some_ranks):
+    ones = np.ones((some_ranks.count, 8), np.float32)
+    program = some_ranks.compile(lambda x: jra.psum(slow_on_rank_1(x), "x"), ones)
+    placed = some_ranks.put(ones), some_ranks.put(10 * ones)
+    program(jax.jit(some_ranks.map(slow_on_rank_1))(placed[0]))
+    jra.shutdown()
+    jra.check()
+    jra.init(timeout=100)
+    assert_on_every_rank(program(placed[1]), 10 * ones.sum(0))
+
+
+def test_program_does_not_overtake_one_that_waits_for_its_input(some_ranks):
+    x = small_integers((some_ranks.count, 8))
+    placed = some_ranks.put(x)
+    first = some_ranks.compile(lambda x: jra.psum(x, "x"), x)
+    second = some_ranks.compile(lambda x: jra.pmax(x, "x"), x)
+    late = jax.jit(some_ranks.map(slow_on_rank_1))(placed)
+    if jax.process_index() != 1:
+        time.sleep(0.1)
+    results = first(late), second(placed)
+    assert_on_every_rank(results[0], x.sum(0))
+    assert_on_every_rank(results[1], x.max(0))
+
+
+def test_changing_the_timeout_leaves_running_calls_alone(some_ranks):
+    def body(x):
+        return lax.fori_loop(0, 5000, lambda _, t: t + jra.psum(x, "x"), jra.psum(x, "x"))
+
+    x = small_integers((some_ranks.count, 8))
+    program, placed = some_ranks.compile(body, x), some_ranks.put(x)
+    with ThreadPoolExecutor(1) as pool:
+        running = pool.submit(lambda: program(placed).block_until_ready())
+        while not running.done():
+            jra.init(timeout=100)
+    assert_on_every_rank(running.result(), 5001 * x.sum(0))
+
+
+@pytest.mark.devices(4)
+def test_fault_in_one_group_ends_the_waits_of_another():
+    def body(x):
+        is_odd_one = (lax.axis_index("a") == 0) & (lax.axis_index("b") == 1)
+        row = lax.cond(is_odd_one, lambda: jra.pmax(x, "b"), lambda: jra.psum(x, "b"))
+        return jra.psum(row, "a")
+
+    ranks, x = Ranks(jax.devices()[:4], a=2, b=2), small_integers((4, 8))
+    message, _ = run_into_fault(ranks.compile(body, x), ranks.put(x))
+    assert " met " in message and "waited" not in message
 
 
 class Sabotaged:

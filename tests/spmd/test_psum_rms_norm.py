@@ -82,7 +82,7 @@ def test_fp8_result_has_a_scale_for_each_token(some_ranks, fp8):
 
 
 def test_many_calls_in_a_row_with_teams_of_different_sizes(some_ranks):
-    inputs = [make_inputs(some_ranks.count, (rows, 8192), np.float32) for rows in (1, 4, 2)]
+    inputs = [make_inputs(some_ranks.count, (rows, 8192), np.float32) for rows in (4, 1, 16, 2)]
 
     def body(inputs):
         def step(errors, index):

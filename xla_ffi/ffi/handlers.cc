@@ -100,8 +100,34 @@ class Site {
   Device& device() { return device_; }
   void ThrowIfFaulted() const { runtime_.ThrowIfReported(device_); }
 
+  // The peers have launched their parts, which must not meet a second try at this one.
   void Launch(platform::Stream stream, const ffi::RemainingArgs& operands,
               const ffi::RemainingRets& results) {
+    try {
+      LaunchOrThrow(stream, operands, results);
+    } catch (const std::runtime_error&) {
+      device_.Report({.kind = static_cast<uint8_t>(FaultKind::kNotLaunched),
+                      .peer_slot = group_.slot,
+                      .peer_rank = group_.rank,
+                      .reporter_rank = group_.rank,
+                      .reporter_slot = group_.slot,
+                      .signature = group_.signature});
+      throw;
+    }
+  }
+
+  void MeetInFirstRun(FirstRuns::Point point, ffi::RunId run) const {
+    uint32_t threads = 1, lowest_slot = group_.slot;
+    for (const uint32_t slot : std::span(group_.slots, group_.size - 1)) {
+      threads += runtime_.IsLocal(slot);
+      lowest_slot = std::min(lowest_slot, slot);
+    }
+    if (threads > 1) first_runs.Meet(group_.signature, lowest_slot, point, run.run_id, threads);
+  }
+
+ private:
+  void LaunchOrThrow(platform::Stream stream, const ffi::RemainingArgs& operands,
+                     const ffi::RemainingRets& results) {
     if (attributes_.partitions.size() > 0) {
       CheckPlacement(stream, Operand(operands, plan_.hidden ? 3 : 1));
     }
@@ -121,16 +147,6 @@ class Site {
                      {Result(results, 0), static_cast<size_t>(plan_.output_run_bytes)});
   }
 
-  void MeetInFirstRun(FirstRuns::Point point, ffi::RunId run) const {
-    uint32_t threads = 1, lowest_slot = group_.slot;
-    for (const uint32_t slot : std::span(group_.slots, group_.size - 1)) {
-      threads += runtime_.IsLocal(slot);
-      lowest_slot = std::min(lowest_slot, slot);
-    }
-    if (threads > 1) first_runs.Meet(group_.signature, lowest_slot, point, run.run_id, threads);
-  }
-
- private:
   int64_t OwnId() const { return runtime_.IdOf(device_.slot()); }
 
   uint32_t PeerWith(int64_t id) const {
@@ -223,6 +239,7 @@ ffi::Error ExecuteBlocking(int32_t ordinal, ffi::RemainingArgs operands, ffi::Re
     }
     Site site(ordinal, attributes);
     const std::scoped_lock lock(site.device().turn());
+    site.ThrowIfFaulted();
     site.Launch(nullptr, operands, results);
     platform::Synchronize(site.device().hardware(), nullptr);
     site.ThrowIfFaulted();

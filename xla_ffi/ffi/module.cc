@@ -68,7 +68,7 @@ void DefineSetUp(nb::module_& module) {
     TheRuntime().Import(slot, peer, {std::string(bytes.c_str(), bytes.size()), descriptor});
   });
   module.def("connect", [](uint32_t slot, uint32_t peer) { TheRuntime().Connect(slot, peer); });
-  module.def("reset", [](uint32_t slot) { TheRuntime().InSlot(slot).Reset(); });
+  module.def("reset", [](uint32_t slot) { TheRuntime().InSlot(slot).Reset(); }, WithoutGil());
   module.def("set_epochs",
              [](uint32_t slot, uint32_t epoch) { TheRuntime().InSlot(slot).SetEpochs(epoch); });
   module.def("greet", [](uint32_t slot, uint32_t peer, uint64_t greeting) {
@@ -86,6 +86,7 @@ void DefineLifecycle(nb::module_& module) {
     for (const auto& [descriptor, slots] : sockets) lifelines.push_back({descriptor, slots});
     TheRuntime().Start(timeout, std::move(open), std::move(lifelines), interrupts);
   });
+  module.def("set_timeout", [](double seconds) { TheRuntime().SetTimeout(seconds); });
   module.def("hurry", [] { TheRuntime().Hurry(); });
   module.def("stop", [] { TheRuntime().Stop(); }, WithoutGil());
   module.def("find_fault", [] { return TheRuntime().FindFault(); }, WithoutGil());

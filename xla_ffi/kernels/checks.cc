@@ -1,13 +1,13 @@
-// One-thread kernels that test the set-up.
+// One-thread kernels that the host needs.
 #include "kernels/registry.h"
 #include "protocol/channels.h"
 
 namespace jra {
 
-struct Greet {
-  using Arguments = GreetArguments;
+struct WriteWord {
+  using Arguments = WriteArguments;
   static JRA_DEVICE void Run(const Arguments& arguments) {
-    platform::StoreFlag(arguments.address, arguments.greeting);
+    platform::StoreFlag(arguments.address, arguments.word);
   }
 };
 
@@ -20,7 +20,7 @@ struct CheckPlacement {
   }
 };
 
-const void* GreetEntry() { return platform::Entry<Greet>(); }
+const void* WriteWordEntry() { return platform::Entry<WriteWord>(); }
 const void* CheckPlacementEntry() { return platform::Entry<CheckPlacement>(); }
 
 }  // namespace jra

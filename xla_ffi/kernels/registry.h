@@ -44,11 +44,11 @@ inline std::span<const Kernel> Kernels() {
 }
 
 // Writes a word into a peer's arena the way that a collective would.
-struct GreetArguments {
+struct WriteArguments {
   uint64_t* address;
-  uint64_t greeting;
+  uint64_t word;
 };
-const void* GreetEntry();
+const void* WriteWordEntry();
 
 // Reports a fault unless the device runs the partition that the program was lowered for.
 struct PlacementArguments {

@@ -160,7 +160,7 @@ struct WithRmsNorm {
 
     if (thread < team.size()) {
       const platform::FloatPair theirs = team.Swap(channels, {moments.squares, moments.peak});
-      of_members[thread] = {theirs.low, theirs.high};
+      of_members[(platform::BlockIndex() ^ thread) & (team.size() - 1)] = {theirs.low, theirs.high};
     }
     if (!channels.Agree()) return {platform::BitCast<float>(uint32_t{kNan}), 0};
     return Total(of_members, team.size());

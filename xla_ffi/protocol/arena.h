@@ -52,10 +52,10 @@ struct alignas(256) Control {
 
 // Host memory, so that the host reads and writes it while kernels run. Only slow paths touch it.
 struct HostPage {
-  uint64_t fault;           // the first Fault that this device met
-  uint64_t peer_signature;  // of the other call, after a mismatch
-  uint64_t patience;        // ticks << 8 | the FaultKind to report when they have passed
-  uint64_t departed;        // a bit for each slot whose process has exited or shut down
+  uint64_t fault;     // the first Fault that this device met
+  uint64_t patience;  // ticks << 8 | the FaultKind to report when they have passed
+  uint64_t departed;  // a bit for each slot whose process has exited or shut down
+  uint32_t peer_signatures[kMaxSlots];  // of the other call, after a mismatch
 };
 
 constexpr size_t ArenaBytes(uint32_t slots) {

@@ -113,11 +113,11 @@ class Channels {
     const Group& group = this->group();
     if constexpr (platform::kIsGpu) {
       const uint32_t peer = TendedPeer();
-      if (peer >= Fit::PeerCount(group) || failed()) return;
+      if (peer >= Fit::PeerCount(group) || !MaySend()) return;
       SendHeader<kPublishing>(group, peer);
       AwaitHeader<kPublishing>(group, peer);
     } else {
-      if (failed()) return;
+      if (!MaySend()) return;
       ForEachPeer<Fit>(group, AllPeers{},
                        [&](uint32_t peer) JRA_LAMBDA { SendHeader<kPublishing>(group, peer); });
       ForEachPeer<Fit>(group, AllPeers{},
@@ -211,14 +211,21 @@ class Channels {
       header = kPublishing ? platform::LoadPublishingFlag(flag) : platform::LoadFlag(flag);
     } while (header >> 32 != epoch && KeepWaiting(wait, peer));
     if (kPublishing) platform::AcquireWrites();
-    const bool differs = static_cast<uint32_t>(header) != group.signature;
-    if (JRA_RARELY(differs || overlapped_) && !failed()) {
+    if (JRA_RARELY(static_cast<uint32_t>(header) != group.signature) && !failed()) {
       const Group& cold = this->group();
-      platform::StoreFlag(&cold.host->peer_signature, header);
-      Abort(cold, static_cast<uint32_t>(overlapped_ ? FaultKind::kOverlap : FaultKind::kMismatch),
-            peer);
+      platform::StoreFlag(&cold.host->peer_signatures[cold.slots[peer]],
+                          static_cast<uint32_t>(header));
+      Abort(cold, static_cast<uint32_t>(FaultKind::kMismatch), peer);
       failed_ = 1;
     }
+  }
+
+  JRA_DEVICE bool MaySend() {
+    if (JRA_RARELY(overlapped_) && !failed()) {
+      Abort(group(), static_cast<uint32_t>(FaultKind::kOverlap), kNoPeer);
+      failed_ = 1;
+    }
+    return !failed();
   }
 
   template <bool kForPeer>

@@ -14,6 +14,7 @@ enum class FaultKind : uint8_t {
   kShutdown,
   kOverlap,
   kMisplaced,
+  kNotLaunched,
 };
 
 // Kernels put it together with shifts, in this order from the lowest bit.

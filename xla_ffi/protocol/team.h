@@ -17,21 +17,21 @@ class Team {
 
   JRA_DEVICE uint32_t size() const { return size_; }
 
-  // In thread m, swaps `pair` for that of member m. At most once in a kernel.
+  // Thread d swaps `pair` for that of the block whose index is this one's XOR d. So a channel joins
+  // the same two blocks in teams of every size. At most once in a kernel.
   template <typename Fit>
   JRA_DEVICE platform::FloatPair Swap(Channels<Fit>& channels, platform::FloatPair pair) const {
     const Group& group = channels.group();
-    const uint32_t member = platform::ThreadIndex();
-    const uint32_t place = platform::BlockIndex() & (size_ - 1);
+    const uint32_t distance = platform::ThreadIndex();
     const uint32_t epoch = rounds_ | kFirstEpoch;
     uint64_t* outbox =
-        group.control->teams[platform::BlockIndex() - place + member].packets[epoch & 1][place];
+        group.control->teams[platform::BlockIndex() ^ distance].packets[epoch & 1][distance];
     const uint64_t flag = uint64_t{epoch} << 32;
     platform::StoreFlag(outbox, flag | platform::BitCast<uint32_t>(pair.low));
     platform::StoreFlag(outbox + 1, flag | platform::BitCast<uint32_t>(pair.high));
-    platform::StoreFlag(&Own(group).rounds[member], rounds_ + 1);
+    platform::StoreFlag(&Own(group).rounds[distance], rounds_ + 1);
 
-    const uint64_t* inbox = Own(group).packets[epoch & 1][member];
+    const uint64_t* inbox = Own(group).packets[epoch & 1][distance];
     uint64_t low, high;
     Wait wait;
     do {

@@ -30,6 +30,7 @@ Device::Device(int hardware, uint32_t slot, uint32_t slots)
       }
     }
   }
+  platform::Preload(hardware, WriteWordEntry());
   platform::Preload(hardware, CheckPlacementEntry());
 }
 
@@ -38,6 +39,7 @@ void Device::Attach(uint32_t peer, std::byte* arena) {
 }
 
 void Device::Reset() {
+  const std::scoped_lock lock(turn_);
   platform::Zero(hardware_, stream_.get(), control(), ArenaBytes(slots_));
   SetEpochs(kFirstEpoch);
   page() = {};
@@ -51,10 +53,14 @@ void Device::SetEpochs(uint32_t epoch) {
                  sizeof(Control::blocks));
 }
 
-void Device::Greet(uint32_t peer, uint64_t greeting) {
-  const GreetArguments arguments = {&arenas_.at(peer)->greetings[slot_], greeting};
-  platform::Launch(hardware_, stream_.get(), GreetEntry(), 1, 1, &arguments);
+void Device::Write(uint64_t* address, uint64_t word) {
+  const WriteArguments arguments = {address, word};
+  platform::Launch(hardware_, stream_.get(), WriteWordEntry(), 1, 1, &arguments);
   platform::Synchronize(hardware_, stream_.get());
+}
+
+void Device::Greet(uint32_t peer, uint64_t greeting) {
+  Write(&arenas_.at(peer)->greetings[slot_], greeting);
 }
 
 std::vector<uint64_t> Device::Greetings() {
@@ -86,8 +92,20 @@ std::optional<Fault> Device::AnyFault() {
   return AsFault(word);
 }
 
-uint32_t Device::PeerSignature() const {
-  return static_cast<uint32_t>(std::atomic_ref(page().peer_signature).load());
+uint32_t Device::PeerSignature(uint32_t peer) const {
+  return std::atomic_ref(page().peer_signatures[peer % kMaxSlots]).load();
+}
+
+void Device::Report(Fault fault) {
+  uint64_t none = 0;
+  std::atomic_ref(page().fault).compare_exchange_strong(none, std::bit_cast<uint64_t>(fault));
+}
+
+void Device::Spread(Fault fault, uint64_t slots) {
+  slots &= ~std::atomic_ref(page().departed).load();
+  for (uint32_t peer = 0; peer < slots_; ++peer) {
+    if (slots >> peer & 1) Write(&arenas_[peer]->abort, std::bit_cast<uint64_t>(fault));
+  }
 }
 
 void Device::Join(Group& group, uint32_t peer) const {

@@ -38,7 +38,12 @@ class Device {
   std::optional<Fault> ReportedFault() const;
   // Also what a peer has reported to this device. On a GPU it costs a copy.
   std::optional<Fault> AnyFault();
-  uint32_t PeerSignature() const;
+  uint32_t PeerSignature(uint32_t peer) const;
+  // For a fault that the host has found.
+  void Report(Fault fault);
+  // Sets the abort word of every arena within reach, since ranks of other groups may wait for a
+  // call that this device will now never make.
+  void Spread(Fault fault, uint64_t slots);
 
   // Adds the device in `peer` as the group's next rank.
   void Join(Group& group, uint32_t peer) const;
@@ -47,6 +52,7 @@ class Device {
   std::mutex& turn() { return turn_; }
 
  private:
+  void Write(uint64_t* address, uint64_t word);
   Control* control() const { return arenas_[slot_]; }
   HostPage& page() const { return *reinterpret_cast<HostPage*>(page_.get()); }
 

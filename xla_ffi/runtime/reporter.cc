@@ -54,6 +54,9 @@ std::string Reporter::Explain(Fault fault, uint32_t peer_signature, double timeo
       text << "ran at the same time as another on that device. Keep the calls on one stream: drop "
               "stream annotations around them, and concurrent command-buffer scheduling.";
       break;
+    case FaultKind::kNotLaunched:
+      text << "could not be launched; the error that its process got says why.";
+      break;
     case FaultKind::kMisplaced:
       text << "was exported for the same devices in another order. Export it again for this mesh.";
       break;

@@ -10,8 +10,12 @@
 namespace jra {
 namespace {
 
-// After Ctrl-C or shutdown(), calls whose peers are merely a little late still finish.
-constexpr double kGraceSeconds = 2;
+using Clock = std::chrono::steady_clock;
+
+// After Ctrl-C, calls whose peers are merely a little late still finish.
+constexpr double kShortPatienceSeconds = 2;
+// At shutdown(), a peer may have this much work queued before its part of a call.
+constexpr auto kShutdownGrace = std::chrono::seconds(10);
 
 [[noreturn]] void RefuseOtherDevices(int64_t id, const char* problem) {
   throw std::runtime_error("This program was compiled for other devices: device " +
@@ -74,8 +78,9 @@ void Runtime::Start(double timeout_seconds, std::vector<uint64_t> open,
   Stop();
   timeout_seconds_ = timeout_seconds;
   open_ = std::move(open);
-  hurrying_ = logged_ = false;
-  Observe({});
+  hurry_from_ = Clock::time_point::max();
+  has_spread_ = false;
+  Observe(Watchdog::Observation{});
   watchdog_ = std::make_unique<Watchdog>(std::move(lifelines), watch_interrupts,
                                          [this](auto observation) { Observe(observation); });
   if (!has_started_.exchange(true)) {
@@ -89,25 +94,39 @@ void Runtime::Start(double timeout_seconds, std::vector<uint64_t> open,
   running_ = true;
 }
 
-void Runtime::Hurry() { hurrying_ = true; }
+void Runtime::SetTimeout(double seconds) {
+  timeout_seconds_ = seconds;
+  Observe(std::nullopt);
+}
+
+void Runtime::Hurry() { hurry_from_ = Clock::now() + kShutdownGrace; }
 
 void Runtime::Stop() {
   running_ = false;
   watchdog_.reset();
 }
 
-void Runtime::Observe(Watchdog::Observation observation) {
-  const FaultKind kind = observation.interrupted ? FaultKind::kInterrupted
-                         : hurrying_             ? FaultKind::kShutdown
-                                                 : FaultKind::kTimeout;
+void Runtime::Observe(std::optional<Watchdog::Observation> news) {
+  const std::scoped_lock lock(observing_);
+  observation_ = news.value_or(observation_);
+  const FaultKind kind = observation_.interrupted            ? FaultKind::kInterrupted
+                         : Clock::now() > hurry_from_.load() ? FaultKind::kShutdown
+                                                             : FaultKind::kTimeout;
   for (const auto& [slot, device] : devices_) {
-    device->SetPatience(kind == FaultKind::kTimeout ? timeout_seconds_ : kGraceSeconds, kind);
-    device->MarkDeparted(observation.departed_slots);
-    const auto fault = device->ReportedFault();
-    if (fault && !logged_) {
-      logged_ = true;
-      std::fprintf(stderr, "jax_rocm_ar: %s\n", Explain(*device, *fault).c_str());
-    }
+    device->SetPatience(
+        kind == FaultKind::kTimeout ? timeout_seconds_.load() : kShortPatienceSeconds, kind);
+    device->MarkDeparted(observation_.departed_slots);
+    if (const auto fault = device->ReportedFault(); fault && !has_spread_) Spread(*device, *fault);
+  }
+}
+
+void Runtime::Spread(Device& device, Fault fault) {
+  has_spread_ = true;
+  std::fprintf(stderr, "jax_rocm_ar: %s\n", Explain(device, fault).c_str());
+  try {
+    device.Spread(fault, open_[device.slot()]);
+  } catch (const std::runtime_error& error) {
+    std::fprintf(stderr, "jax_rocm_ar: cannot tell the other ranks: %s\n", error.what());
   }
 }
 
@@ -147,7 +166,8 @@ Group Runtime::GroupOf(const Device& device, std::span<const int64_t> groups) co
 
 std::string Runtime::Explain(const Device& device, Fault fault) const {
   const bool own = fault.reporter_slot == device.slot();
-  return reporter_.Explain(fault, own ? device.PeerSignature() : 0, timeout_seconds_);
+  return reporter_.Explain(fault, own ? device.PeerSignature(fault.peer_slot) : 0,
+                           timeout_seconds_);
 }
 
 void Runtime::ThrowIfReported(const Device& device) const {

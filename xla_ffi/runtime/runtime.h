@@ -4,6 +4,7 @@
 // table to read first, and a graph that is replayed after shutdown still points at valid memory.
 #pragma once
 
+#include <chrono>
 #include <map>
 #include <memory>
 #include <span>
@@ -36,7 +37,8 @@ class Runtime {
   // `open` has, for each slot, a bit for each slot that it may exchange data with.
   void Start(double timeout_seconds, std::vector<uint64_t> open, std::vector<Lifeline> lifelines,
              bool watch_interrupts);
-  // From now on a wait that does not end soon is a fault.
+  void SetTimeout(double seconds);
+  // A wait that is still going on some seconds from now is a fault.
   void Hurry();
   void Stop();
   bool has_started() const { return has_started_; }
@@ -60,7 +62,8 @@ class Runtime {
     int hardware;
   };
 
-  void Observe(Watchdog::Observation observation);
+  void Observe(std::optional<Watchdog::Observation> news);
+  void Spread(Device& device, Fault fault);
   std::string Explain(const Device& device, Fault fault) const;
 
   std::vector<Member> members_;
@@ -68,12 +71,14 @@ class Runtime {
   std::map<int, Device*> by_ordinal_;
   std::multimap<uint32_t, Mapping> imports_;
   std::vector<uint64_t> open_;
-  double timeout_seconds_ = 0;
+  std::atomic<double> timeout_seconds_ = 0;
   Reporter reporter_;
   std::atomic<bool> running_ = false;
   std::atomic<bool> has_started_ = false;
-  std::atomic<bool> hurrying_ = false;
-  bool logged_ = false;
+  std::atomic<std::chrono::steady_clock::time_point> hurry_from_;
+  std::mutex observing_;
+  Watchdog::Observation observation_ = {};
+  bool has_spread_ = false;
   std::unique_ptr<Watchdog> watchdog_;
 };
 

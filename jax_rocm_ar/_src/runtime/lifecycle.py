@@ -1,6 +1,5 @@
 """`init`, `shutdown` and `check`."""
 
-import contextlib
 import dataclasses
 import functools
 import math
@@ -16,6 +15,7 @@ from jax_rocm_ar._src import compat, native
 from jax_rocm_ar._src.errors import CollectiveError
 from jax_rocm_ar._src.runtime import discovery
 from jax_rocm_ar._src.runtime.arenas import Arenas
+from jax_rocm_ar._src.runtime.draining import wait_for_queued_programs
 from jax_rocm_ar._src.runtime.exchange import Exchange
 from jax_rocm_ar._src.runtime.neighbours import Neighbours
 from jax_rocm_ar._src.runtime.topology import Member, Topology, pairs_of
@@ -40,8 +40,10 @@ class _Platform:
     def start(self, timeout: float) -> None:
         if self.running:
             self.check()
-        else:
-            self._set_up(min(max(timeout, _MIN_MEETING_SECONDS), _MAX_MEETING_SECONDS))
+            if self._neighbours:
+                native.backend(self.name).module.set_timeout(timeout)
+            return
+        self._set_up(min(max(timeout, _MIN_MEETING_SECONDS), _MAX_MEETING_SECONDS))
         if self._neighbours:
             self._start_kernels(self._neighbours, timeout)
         self.running = True
@@ -89,10 +91,10 @@ class _Platform:
             return
         module = native.backend(self.name).module
 
+        earlier_fault = module.find_fault()
+
         def drain() -> None:
-            for array in jax.live_arrays(self.name):
-                with contextlib.suppress(RuntimeError):  # It has failed, or has been donated.
-                    array.block_until_ready()
+            wait_for_queued_programs(self.name)
             neighbours.hang_up()
 
         # Hanging up frees the peers that wait for a call which this process will never make.
@@ -108,6 +110,9 @@ class _Platform:
             neighbours.receive(process)
         module.stop()
         neighbours.close()
+        if not earlier_fault and (fault := module.find_fault()):
+            message = f"jax_rocm_ar: a queued call failed during shutdown(). {fault}"
+            warnings.warn(message, RuntimeWarning, stacklevel=3)
 
     def check(self) -> None:
         module = native.backend(self.name).module
@@ -164,7 +169,10 @@ def init(timeout: float = DEFAULT_TIMEOUT) -> None:
     if not isinstance(timeout, numbers.Real) or not 0 < timeout < math.inf:
         raise ValueError(f"timeout must be a positive, finite number of seconds, not {timeout!r}.")
     with _lock:
-        _platform(default_platform()).start(float(timeout))
+        _platform(default_platform())
+        for platform in _platforms.values():
+            if platform.name == default_platform() or platform.topology:
+                platform.start(float(timeout))
 
 
 def shutdown() -> None:

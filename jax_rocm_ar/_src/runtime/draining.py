@@ -1,0 +1,24 @@
+"""Waits for the programs that this process has queued, which JAX has no call for."""
+
+import contextlib
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+# XLA's CPU runtime lets a program with very little arithmetic jump the queue.
+_FENCE_ELEMENTS = 4096
+_fence = jax.jit(lambda x: jnp.sum(x * x))
+
+
+def wait_for_queued_programs(platform: str) -> None:
+    """Even those whose results were dropped: after `init`, one would meet a new call."""
+    devices = jax.local_devices(backend=platform)
+    # On the CPU, programs on one device and those on several stand in different queues.
+    everywhere = NamedSharding(Mesh(np.array(devices), ("devices",)), PartitionSpec())
+    zeros = np.zeros(_FENCE_ELEMENTS, np.float32)
+    fences = [_fence(jax.device_put(zeros, place)) for place in (*devices, everywhere)]
+    for array in (*fences, *jax.live_arrays(platform)):
+        with contextlib.suppress(RuntimeError, ValueError):  # It has failed, or was donated.
+            array.block_until_ready()

@@ -1,0 +1,92 @@
+"""Usage: endings.py SCENARIO, alone or under `launch`: the ways in which a process can end."""
+
+import os
+import signal
+import sys
+import threading
+import time
+
+import jax
+import numpy as np
+from jax import lax
+from support import Ranks, local
+
+import jax_rocm_ar as jra
+
+if not jax.distributed.is_initialized():
+    jax.config.update("jax_num_cpu_devices", 2)
+ranks = Ranks(jax.devices())
+ones = np.ones((ranks.count, 1024), np.float32)
+x = ranks.put(ones)
+
+
+def many_calls(count):
+    return ranks.compile(
+        lambda x: lax.fori_loop(0, count, lambda _, t: jra.pmax(x, "x") + t, x), ones
+    )
+
+
+def say(text):
+    os.write(1, f"{text}\n".encode())
+
+
+def exit_with_queued_work():
+    program = many_calls(2000)
+    for _ in range(5):
+        program(x)
+
+
+def one_is_killed():
+    """The last rank waits on the host, so that no kernel of its own dies with it."""
+    program = many_calls(100)
+    local(program(x))
+    if jax.process_index() == jax.process_count() - 1:
+        if os.fork() == 0:  # Like a data loader's worker, it outlives its parent.
+            os.closerange(0, 3)
+            time.sleep(10)
+            os._exit(0)
+        time.sleep(0.5)
+        os.kill(os.getpid(), signal.SIGKILL)
+    try:
+        local(program(x))
+        jra.check()
+    except (jra.CollectiveError, jax.errors.JaxRuntimeError, ValueError) as error:
+        say(f"raised: {error}")
+    sys.exit(3)
+
+
+def interrupted():
+    program = ranks.compile(
+        lambda x: lax.cond(lax.axis_index("x") == 0, lambda: jra.psum(x, "x") + x, lambda: x), ones
+    )
+    if jax.process_index() != 0:
+        local(program(x))
+        time.sleep(4)
+    else:
+        threading.Timer(0.3, os.kill, (os.getpid(), signal.SIGINT)).start()
+        try:
+            local(program(x))
+            time.sleep(60)
+        except (KeyboardInterrupt, jax.errors.JaxRuntimeError, ValueError):
+            say("interrupted")
+        try:
+            time.sleep(2.5)
+        except KeyboardInterrupt:
+            time.sleep(2.5)
+    try:
+        jra.check()
+    except jra.CollectiveError as error:
+        say(f"raised: {error}")
+    jra.shutdown()
+    jra.init()
+    say(f"recovered: {local(many_calls(1)(x)).max()}")
+
+
+def one_raises():
+    if jax.process_index() == 1:
+        raise RuntimeError("a bug in the script")
+    say(f"pid {os.getpid()}")
+    time.sleep(600)
+
+
+globals()[sys.argv[1]]()

@@ -1,0 +1,31 @@
+"""Under `launch -n 4`: processes 0 and 1 pass for one host, and 2 and 3 for another."""
+
+import os
+
+import jax
+from support import Ranks, small_integers
+
+import jax_rocm_ar as jra
+
+ranks = Ranks(jax.devices(), hosts=2, inside=2)
+x = small_integers((4, 6))
+
+
+def body(library, x):
+    inside = library.psum(x, "inside")
+    return library.all_gather(inside, "hosts"), library.pmax(x, ("hosts", "inside"))
+
+
+assert os.environ["JAX_ROCM_AR_HOST"] == f"host {jax.process_index() // 2}"
+records = jra.explain(ranks.map(lambda x: body(jra, x)), ranks.put(x))
+assert {r.op: r.reason == "the group spans hosts" for r in records} == {
+    "psum": False,
+    "all_gather": True,
+    "pmax": True,
+}
+ours, theirs = (jax.jit(ranks.map(lambda x, c=c: body(c, x)))(ranks.put(x)) for c in (jra, jax.lax))
+assert all(
+    (a.addressable_data(0) == b.addressable_data(0)).all()
+    for a, b in zip(ours, theirs, strict=True)
+)
+jra.check()

@@ -1,0 +1,209 @@
+"""options, algorithms, explain, and what goes to jax.lax."""
+
+import dataclasses
+import inspect
+
+import jax
+import numpy as np
+import pytest
+from jax import lax
+from support import Ranks, assert_on_every_rank, python, small_integers
+
+import jax_rocm_ar as jra
+from jax_rocm_ar._src import native, options, selection, thresholds
+from jax_rocm_ar._src.collective import Collective
+from jax_rocm_ar._src.runtime.topology import LINKS, Topology
+
+
+def psum(x):
+    return jra.psum(x, "x")
+
+
+@pytest.mark.parametrize("name", sorted(set(options.ALGORITHMS) - {"psum_rms_norm"}))
+def test_signature_is_that_of_lax(name):
+    def parameters(library):
+        found = inspect.signature(getattr(library, name)).parameters.values()
+        return [(p.name, p.kind, p.default) for p in found]
+
+    assert parameters(jra) == parameters(lax)
+
+
+def test_options_are_part_of_the_key_of_jit(some_ranks):
+    x = some_ranks.put(small_integers((some_ranks.count, 8)))
+    program = jax.jit(some_ranks.map(psum))
+    for name in jra.algorithms("psum"):
+        with jra.options(algorithm=name):
+            (record,) = jra.explain(program, x)
+        assert (record.op, record.nbytes, record.algorithm) == ("psum", 32, name)
+        assert str(record).startswith("psum of 32 bytes") and name in str(record)
+
+
+def test_options_hold_for_the_derivative_that_is_made_later(some_ranks):
+    def body(x):
+        with jra.options(algorithm="packets"):
+            return jra.all_gather(x, "x")
+
+    x = some_ranks.put(small_integers((some_ranks.count, 2**18)))
+    records = jra.explain(lambda x: jax.vjp(some_ranks.map(body), x)[1](some_ranks.map(body)(x)), x)
+    assert {(r.op, r.algorithm) for r in records} == {
+        ("all_gather", "packets"),
+        ("psum_scatter", "packets"),
+    }
+
+
+def test_inner_options_inherit_from_outer_ones():
+    with jra.options(fallback="never"), jra.options(algorithm="bulk"):
+        assert options.current() == options.Options("bulk", "never")
+    assert options.current() == options.Options("auto", "auto")
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: jra.options(algorithm="ring").__enter__(), "Use one of auto, one_shot_packets"),
+        (lambda: jra.options(fallback="always").__enter__(), "Use 'auto' or 'never'"),
+        (lambda: jra.algorithms("allreduce"), "Use one of psum"),
+        (lambda: jra.init(timeout=0), "positive, finite"),
+        (lambda: jra.init(timeout=float("nan")), "positive, finite"),
+        (lambda: jra.init(timeout="60"), "positive, finite"),
+    ],
+)
+def test_bad_settings_name_the_good_ones(call, message):
+    with pytest.raises(ValueError, match=message):
+        call()
+
+
+def test_large_message_goes_to_lax_unless_fallback_is_never(some_ranks):
+    x = small_integers((some_ranks.count, 2**22 + 1))
+    (record,) = jra.explain(some_ranks.map(psum), some_ranks.put(x))
+    assert (record.algorithm, record.nbytes) == ("jax.lax", x[0].nbytes)
+    assert "past the limit" in record.reason
+    assert_on_every_rank(some_ranks.run(psum, x), x.sum(0))
+
+
+def test_call_that_the_kernels_cannot_take_raises_if_fallback_is_never(some_ranks):
+    x = np.ones((some_ranks.count, 3, 2), np.float32)
+    body = jax.vmap(lambda x: jra.psum(x, ("x", "v")), axis_name="v")
+    with pytest.raises(jra.CollectiveError, match=r"axis of vmap.*fallback='auto'"):
+        some_ranks.compile(body, x, check_vma=False)
+
+
+def test_explain_lists_the_collectives_of_lax_too(some_ranks):
+    x = some_ranks.put(small_integers((some_ranks.count, 8)))
+    records = jra.explain(some_ranks.map(lambda x: lax.all_gather(psum(x) + x, "x")), x)
+    assert [(r.op, r.algorithm == "jax.lax") for r in records] == [
+        ("psum", False),
+        ("all_gather", True),
+    ]
+    assert str(jra.explain(lambda x: x + 1, 1.0)) == "no collectives"
+
+
+def test_one_rank_needs_no_kernel():
+    alone, x = Ranks(jax.devices()[:1]), small_integers((1, 5))
+    with jra.options(fallback="never"):
+        program = jax.jit(alone.map(lambda x: (psum(x), jra.all_gather(x, "x", tiled=True))))
+        for result in program(alone.put(x)):
+            np.testing.assert_array_equal(result, x)
+
+
+SIXTEEN_DEVICES = """
+import sys, jax, numpy as np, jax_rocm_ar as jra
+assert not jax._src.xla_bridge.backends_are_initialized()
+jax.config.update("jax_num_cpu_devices", 16)
+from support import Ranks, assert_on_every_rank
+ranks, x = Ranks(jax.devices(), a=2, b=8), np.arange(16, dtype=np.float32)
+program = ranks.map(lambda x: (jra.psum(x, ("a", "b")), jra.psum(jra.psum(x, "b"), "a")))
+for result in jax.jit(program)(ranks.put(x)):
+    assert_on_every_rank(result, x.sum())
+print(jra.explain(program, ranks.put(x)))
+"""
+
+
+def test_import_starts_no_backend_and_groups_over_8_ranks_go_to_lax():
+    lines = python("-c", SIXTEEN_DEVICES, env={"JAX_PLATFORMS": "cpu"}).stdout.splitlines()
+    (fallback,) = [line for line in lines if "jax.lax" in line]
+    assert len(lines) == 3 and "a group of 16 ranks is more than 8" in fallback
+
+
+def test_disable_sends_everything_to_lax():
+    environment = {"JAX_PLATFORMS": "cpu", "JAX_ROCM_AR_DISABLE": "1"}
+    output = python("-W", "error::RuntimeWarning", "-c", SIXTEEN_DEVICES, env=environment).stdout
+    assert "JAX_ROCM_AR_DISABLE is set" in output
+    assert all("jax.lax" in line for line in output.splitlines())
+
+
+WITHOUT_BACKEND = """
+import sys, pathlib, importlib.machinery
+{sabotage}
+{program}
+"""
+
+
+@pytest.mark.parametrize(
+    ("sabotage", "cause"),
+    [
+        (
+            "pathlib.Path.read_text = lambda self, *a, _old=pathlib.Path.read_text, **k: "
+            "_old(self, *a, **k).replace('host: built', 'host: not built, because of a test')",
+            "not built, because of a test. Build it with `pip install .`",
+        ),
+        (
+            "import jax, jaxlib.version; jaxlib.version.__version__ = '0.9.0'",
+            "newer than the one installed",
+        ),
+        (
+            "import jax, numpy.random, google.protobuf.message_factory\n"
+            "def refuse(self, spec, _old=importlib.machinery.ExtensionFileLoader.create_module):\n"
+            "    if 'jax_rocm_ar' in spec.name: raise ImportError('libsomething.so: no such file')\n"
+            "    return _old(self, spec)\n"
+            "importlib.machinery.ExtensionFileLoader.create_module = refuse",
+            "does not load (libsomething.so: no such file)",
+        ),
+    ],
+    ids=["not built", "newer jaxlib", "does not load"],
+)
+def test_platform_without_its_backend_gets_one_warning_and_lax(sabotage, cause):
+    script = WITHOUT_BACKEND.format(sabotage=sabotage, program=SIXTEEN_DEVICES)
+    result = python("-W", "always::RuntimeWarning", "-c", script, env={"JAX_PLATFORMS": "cpu"})
+    (warning,) = [line for line in result.stderr.splitlines() if "RuntimeWarning" in line]
+    assert cause in warning and "uses jax.lax" in warning
+    assert all("jax.lax" in line for line in result.stdout.splitlines())
+
+
+def choose(topology, size=1024, ranks=2):
+    collective = Collective("psum", np.dtype("float32"), (size // 4,), (tuple(range(ranks)),))
+    return selection.choose(collective, topology, options.Options(fallback="never"))
+
+
+def test_concurrent_scheduling_keeps_a_gpu_off_the_kernels(monkeypatch):
+    monkeypatch.setenv("XLA_FLAGS", "--xla_gpu_command_buffer_scheduling_mode=CONCURRENT")
+    with pytest.raises(selection.Unsuitable, match="out of XLA_FLAGS"):
+        choose(Topology.assumed("rocm", range(2)))
+    assert choose(Topology.assumed("cpu", range(2)))
+
+
+def test_message_over_2_gib_is_refused():
+    assert choose(Topology.assumed("cuda", range(2)), 2**31)
+    with pytest.raises(selection.Unsuitable, match="2 GiB"):
+        choose(Topology.assumed("cuda", range(2)), 2**31 + 4)
+
+
+def test_ranks_on_one_gpu_share_its_compute_units():
+    apart = Topology.assumed("cuda", range(8))
+    members = {
+        i: dataclasses.replace(m, address="0", compute_units=132) for i, m in apart.members.items()
+    }
+    assert choose(dataclasses.replace(apart, members=members)).max_blocks == 16
+
+
+@pytest.mark.parametrize("link", LINKS)
+def test_built_in_tables_have_a_kernel_for_every_call(link):
+    for op in native.OPERATIONS:
+        for ranks in range(2, 9):
+            rule = thresholds.find_rule(thresholds.built_in(link), op, ranks)
+            assert rule.steps[0][0] == 0 and list(rule.steps) == sorted(rule.steps)
+            assert {name for _, name in rule.steps} <= set(jra.algorithms(op))
+
+
+def test_arena_of_8_devices_is_at_most_64_mib():
+    assert native.backend("cpu").module.arena_bytes(8) <= 64 << 20
