@@ -36,7 +36,7 @@ def chain(ranks, step, algorithm, arrays, steps=STEPS):
         return x
 
     with jra.options(algorithm=algorithm, fallback="never"):
-        return ranks.jit(body).lower(*arrays).compile()
+        return ranks.jit(body, donate_argnums=(0,) * (steps > 1)).lower(*arrays).compile()
 
 
 def measure(ranks, tokens, hidden, algorithms):

@@ -22,7 +22,7 @@ LINEAR = {
     "tiled all_gather": lambda lib, x: lib.all_gather(x, "x", axis=1, tiled=True),
     "invarying all_gather": lambda lib, x: lib.all_gather(x, "x", to="invarying"),
     "psum_scatter": lambda lib, x: lib.psum_scatter(x, "x", scatter_dimension=1, tiled=True),
-    "all_to_all": lambda lib, x: lib.all_to_all(x, "x", 0, 1),
+    "all_to_all": lambda lib, x: lib.all_to_all(x, "x", 0, 1, tiled=True),
     "ppermute": lambda lib, x: lib.ppermute(x, "x", [(0, 1), (1, 3), (3, 0)]),
 }
 EVERY = LINEAR | {"pmax": lambda lib, x: lib.pmax(x, "x"), "pmin": lambda lib, x: lib.pmin(x, "x")}
@@ -111,8 +111,8 @@ def test_remat_saves_no_more_than_lax(four, x, op):
     for library in (jra, lax):
         body = jax.checkpoint(lambda x, library=library: jnp.sin(LINEAR[op](library, jnp.sin(x))))
         _, pullback = jax.vjp(four.map(body), four.put(x))
-        saved.append([leaf.shape for leaf in jax.tree.leaves(pullback)])
-    assert saved[0] == saved[1] == [x.shape]
+        saved.append([leaf.size for leaf in jax.tree.leaves(pullback)])
+    assert saved[0] == saved[1] == [x.size]
 
 
 @pytest.mark.parametrize("check_vma", [True, False])

@@ -109,7 +109,9 @@ DISAGREEMENTS = {
 def test_processes_that_disagree_all_name_the_odd_one(some_ranks, what):
     odd = jax.process_index() == 1
     x = small_integers((some_ranks.count, 4096))
-    program = some_ranks.compile(lambda x: DISAGREEMENTS[what](x, odd), x)
+    # Otherwise XLA's processes would wait for each other to compile the same program.
+    alone = {"xla_gpu_shard_autotuning": False}
+    program = some_ranks.compile(lambda x: DISAGREEMENTS[what](x, odd), x, compiler_options=alone)
     message, results = run_into_fault(program, some_ranks.put(x))
     assert " met " in message and "(process 1, " in message
     if results:

@@ -1,6 +1,8 @@
 // Makes kernels of an algorithm: its Step, repeated over the chunks that a block owns.
 #pragma once
 
+#include <type_traits>
+
 #include "kernels/chunk.h"
 #include "kernels/registry.h"
 
@@ -70,10 +72,13 @@ struct Collective {
 template <typename Algorithm, typename Transport,
           template <typename, typename, typename> typename Body>
 Variants MakeVariants() {
+  // The host unrolls nothing over ranks, so more variants would only lengthen its build.
+  using Four = std::conditional_t<platform::kIsGpu, Exactly<4>, AnyCall>;
+  using Eight = std::conditional_t<platform::kIsGpu, Exactly<8>, AnyCall>;
   return {.word_bytes = Transport::Word::kBytes,
           .for_2 = platform::Entry<Body<Algorithm, Transport, Exactly<2>>>(),
-          .for_4 = platform::Entry<Body<Algorithm, Transport, Exactly<4>>>(),
-          .for_8 = platform::Entry<Body<Algorithm, Transport, Exactly<8>>>(),
+          .for_4 = platform::Entry<Body<Algorithm, Transport, Four>>(),
+          .for_8 = platform::Entry<Body<Algorithm, Transport, Eight>>(),
           .for_any = platform::Entry<Body<Algorithm, Transport, AnyCall>>()};
 }
 

@@ -12,13 +12,19 @@ _FENCE_ELEMENTS = 4096
 _fence = jax.jit(lambda x: jnp.sum(x * x))
 
 
-def wait_for_queued_programs(platform: str) -> None:
-    """Even those whose results were dropped: after `init`, one would meet a new call."""
+def queue_fences(platform: str) -> list[jax.Array]:
+    """Results that are ready once the programs before them have run, even dropped ones.
+
+    On the CPU each thread has a queue of its own, and this sees only the caller's.
+    """
     devices = jax.local_devices(backend=platform)
     # On the CPU, programs on one device and those on several stand in different queues.
     everywhere = NamedSharding(Mesh(np.array(devices), ("devices",)), PartitionSpec())
     zeros = np.zeros(_FENCE_ELEMENTS, np.float32)
-    fences = [_fence(jax.device_put(zeros, place)) for place in (*devices, everywhere)]
-    for array in (*fences, *jax.live_arrays(platform)):
+    return [_fence(jax.device_put(zeros, place)) for place in (*devices, everywhere)]
+
+
+def wait_for(arrays: list[jax.Array]) -> None:
+    for array in arrays:
         with contextlib.suppress(RuntimeError, ValueError):  # It has failed, or was donated.
             array.block_until_ready()

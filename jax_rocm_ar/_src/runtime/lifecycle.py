@@ -13,9 +13,8 @@ import jax
 
 from jax_rocm_ar._src import compat, native
 from jax_rocm_ar._src.errors import CollectiveError
-from jax_rocm_ar._src.runtime import discovery
+from jax_rocm_ar._src.runtime import discovery, draining
 from jax_rocm_ar._src.runtime.arenas import Arenas
-from jax_rocm_ar._src.runtime.draining import wait_for_queued_programs
 from jax_rocm_ar._src.runtime.exchange import Exchange
 from jax_rocm_ar._src.runtime.neighbours import Neighbours
 from jax_rocm_ar._src.runtime.topology import Member, Topology, pairs_of
@@ -92,9 +91,11 @@ class _Platform:
         module = native.backend(self.name).module
 
         earlier_fault = module.find_fault()
+        # A call that outlived this would meet a peer's first call after the next init.
+        pending = [*draining.queue_fences(self.name), *jax.live_arrays(self.name)]
 
         def drain() -> None:
-            wait_for_queued_programs(self.name)
+            draining.wait_for(pending)
             neighbours.hang_up()
 
         # Hanging up frees the peers that wait for a call which this process will never make.
