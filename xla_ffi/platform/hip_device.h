@@ -7,7 +7,8 @@
 #define JRA_LAMBDA __attribute__((always_inline))
 #define JRA_SHARED __shared__
 #define JRA_UNROLL _Pragma("unroll")
-#define JRA_NO_UNROLL _Pragma("nounroll")
+// A vectorised loop over the bytes of a ragged word would spill.
+#define JRA_NO_UNROLL _Pragma("clang loop unroll(disable) vectorize(disable) interleave(disable)")
 
 namespace jra::platform {
 
@@ -36,7 +37,13 @@ JRA_DEVICE uint32_t Recompute(uint32_t value) {
 }
 
 JRA_DEVICE uint32_t ThreadIndex() { return __builtin_amdgcn_workitem_id_x(); }
-JRA_DEVICE uint32_t ThreadCount() { return __builtin_amdgcn_workgroup_size_x(); }
+// In a vector register, or its multiples would fill the scalar ones.
+JRA_DEVICE uint32_t ThreadCount() {
+  uint32_t count = __builtin_amdgcn_workgroup_size_x();
+  asm("" : "+v"(count));
+  return count;
+}
+
 JRA_DEVICE uint32_t BlockIndex() { return __builtin_amdgcn_workgroup_id_x(); }
 
 JRA_DEVICE float FromLane(float value, uint32_t lane) {
@@ -80,6 +87,9 @@ JRA_DEVICE void StoreData(std::byte* address, const T& value) {
 
 template <typename T>
 JRA_DEVICE T LoadFlag(const T* flag) {
+  // Epochs. With an address that it takes to differ by lane, Clang keeps them and all that follows
+  // from them in vector registers. There are too few scalar ones.
+  if constexpr (sizeof(T) == 4) flag += Recompute(0);
   return __hip_atomic_load(Global(flag), __ATOMIC_RELAXED, __HIP_MEMORY_SCOPE_SYSTEM);
 }
 
