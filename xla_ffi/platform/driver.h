@@ -34,7 +34,7 @@ struct DeviceInfo {
 DeviceInfo Describe(int device);
 
 // "xgmi", "nvlink", "pcie", "shared" or "cpu": the link to the device at an address, or "" if this
-// process cannot see that device.
+// process cannot find out.
 std::string LinkTo(int device, const std::string& address);
 
 // Zeroed memory on the device that peers may write while a kernel polls it.

@@ -47,11 +47,11 @@ std::string Address(int device) {
 }
 
 template <typename Call>
-void WithIpcAdvice(Call call) {
+void WithAdvice(const char* advice, Call call) {
   try {
     call();
   } catch (const std::runtime_error& error) {
-    throw std::runtime_error(std::string(error.what()) + vendor::kIpcAdvice);
+    throw std::runtime_error(std::string(error.what()) + advice);
   }
 }
 
@@ -70,7 +70,7 @@ std::string LinkTo(int device, const std::string& address) {
   for (int peer = 0; peer < count; ++peer) {
     if (Address(peer) == address) return vendor::Link(device, peer);
   }
-  return "";
+  return vendor::LinkToHidden(Address(device), address);
 }
 
 Shareable AllocateShareable(int device, size_t bytes) {
@@ -98,7 +98,8 @@ Memory AllocateHostVisible(int device, size_t bytes) {
 Handle Export(int device, const Shareable& allocation) {
   OnDevice scope(device);
   IpcHandle handle = {};
-  WithIpcAdvice([&] { JRA_GPU_CALL(IpcGetMemHandle, &handle, allocation.memory.get()); });
+  WithAdvice(vendor::kIpcAdvice,
+             [&] { JRA_GPU_CALL(IpcGetMemHandle, &handle, allocation.memory.get()); });
   return {std::string(reinterpret_cast<const char*>(&handle), sizeof(handle))};
 }
 
@@ -108,7 +109,7 @@ Memory Import(int device, const Handle& handle, size_t) {
   std::memcpy(&native, handle.bytes.data(), sizeof(native));
   OnDevice scope(device);
   void* address = nullptr;
-  WithIpcAdvice([&] {
+  WithAdvice(vendor::kIpcAdvice, [&] {
     JRA_GPU_CALL(IpcOpenMemHandle, &address, native, JRA_GPU(IpcMemLazyEnablePeerAccess));
   });
   return {static_cast<std::byte*>(address), [](std::byte* mapped) {
@@ -158,7 +159,8 @@ void Synchronize(int device, Stream stream) {
 void Preload(int device, const void* entry) {
   OnDevice scope(device);
   JRA_GPU(FuncAttributes) attributes;
-  JRA_GPU_CALL(FuncGetAttributes, &attributes, entry);
+  // Asking loads the kernel on the current device.
+  WithAdvice(vendor::kLoadAdvice, [&] { JRA_GPU_CALL(FuncGetAttributes, &attributes, entry); });
 }
 
 void Launch(int device, Stream stream, const void* entry, uint32_t blocks, uint32_t threads,

@@ -6,6 +6,8 @@
 
 #if defined(JRA_PLATFORM_HIP)
 #include <hip/hip_runtime_api.h>
+
+#include "platform/kfd_topology.h"
 #define JRA_GPU(name) hip##name
 #define JRA_GPU_PREFIX "hip"
 #else
@@ -33,6 +35,9 @@ inline void Check(JRA_GPU(Error_t) error, const char* call) {
 inline constexpr const char* kIpcAdvice =
     "; sharing GPU memory needs HSA_ENABLE_IPC_MODE_LEGACY set on some systems and unset on "
     "others, so try it the other way";
+inline constexpr const char* kLoadAdvice =
+    "; if the build is not for this GPU's architecture, install jax_rocm_ar again on this machine";
+// HIP maps an import for the current device and for every GPU that can reach that one.
 inline constexpr bool kImportServesPeers = true;
 inline constexpr auto kComputeUnits = hipDeviceAttributeMultiprocessorCount;
 
@@ -44,6 +49,10 @@ inline void AllocatePolled(void** memory, size_t bytes) {
 inline void AllocatePinned(void** memory, size_t bytes) {
   JRA_GPU_CALL(HostMalloc, memory, bytes,
                hipHostMallocPortable | hipHostMallocMapped | hipHostMallocCoherent);
+  // Kernels get the host's address, and HIP does not promise that it is theirs too.
+  void* on_device = nullptr;
+  JRA_GPU_CALL(HostGetDevicePointer, &on_device, *memory, 0);
+  if (on_device != *memory) throw std::runtime_error("the GPU sees pinned memory elsewhere");
 }
 
 inline hipError_t FreePinned(void* memory) { return hipHostFree(memory); }
@@ -64,14 +73,23 @@ inline double TicksPerSecond(int device) {
 inline std::string Link(int device, int peer) {
   constexpr uint32_t kXgmi = 4;  // HSA_AMD_LINK_INFO_TYPE_XGMI
   uint32_t type = 0, hops = 0;
-  JRA_GPU_CALL(ExtGetLinkTypeAndHopCount, device, peer, &type, &hops);
+  if (hipExtGetLinkTypeAndHopCount(device, peer, &type, &hops) != hipSuccess) {
+    ForgetLastError();  // That is HIP's answer for a pair with no link, which init then closes.
+    return "";
+  }
   return type == kXgmi ? "xgmi" : "pcie";
+}
+
+inline std::string LinkToHidden(const std::string& address, const std::string& peer_address) {
+  return kfd::Link(address, peer_address);
 }
 
 #else
 
 inline constexpr const char* kIpcAdvice =
     "; in containers, share the host's IPC and PID namespaces";
+inline constexpr const char* kLoadAdvice =
+    "; if the build is not for this GPU's architecture, set CUDAARCHS and install it again";
 inline constexpr bool kImportServesPeers = false;
 inline constexpr auto kComputeUnits = cudaDevAttrMultiProcessorCount;
 
@@ -97,6 +115,8 @@ inline std::string Link(int device, int peer) {
   JRA_GPU_CALL(DeviceGetP2PAttribute, &atomics, cudaDevP2PAttrNativeAtomicSupported, device, peer);
   return atomics ? "nvlink" : "pcie";
 }
+
+inline std::string LinkToHidden(const std::string&, const std::string&) { return ""; }
 
 #endif
 
