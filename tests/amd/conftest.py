@@ -1,0 +1,81 @@
+"""Finds the HIP build and the tools that these tests need, or skips them and says why."""
+
+import functools
+import os
+from pathlib import Path
+
+import pytest
+
+from amd.machine_code import locations
+from amd.machine_code.kernels import read_kernels
+from amd.stand_in import build
+from amd.stand_in.host import Host
+
+
+def _needed(thing, reason):
+    if not thing:
+        (pytest.fail if os.environ.get("JRA_REQUIRE_HIP") else pytest.skip)(reason)
+    return thing
+
+
+@pytest.fixture(scope="session")
+def hip_extension():
+    return _needed(locations.installed_extension(), "no HIP backend was built; see docs/amd.md")
+
+
+@pytest.fixture(scope="session")
+def llvm_tools():
+    return _needed(locations.llvm_tools(), "ROCm's llvm-objdump was not found; set ROCM_PATH")
+
+
+@pytest.fixture(scope="session")
+def toolchain():
+    reason = "JRA_HIP_TOOLCHAIN does not name the test compiler; see docs/amd.md"
+    return Path(_needed(os.environ.get("JRA_HIP_TOOLCHAIN"), reason))
+
+
+@pytest.fixture(scope="session")
+def kernels(hip_extension, llvm_tools):
+    return read_kernels(hip_extension, llvm_tools)
+
+
+@pytest.fixture(scope="session")
+def new_host(toolchain, hip_extension, kernels, request, tmp_path_factory):
+    cache = getattr(request.config, "cache", None)
+    folder = cache.mkdir("stand_in") if cache else tmp_path_factory.mktemp("stand_in")
+    return functools.partial(
+        Host,
+        library=build.compile_library(hip_extension, toolchain, folder),
+        listings=build.write_listings(kernels, tmp_path_factory.mktemp("listings")),
+    )
+
+
+@pytest.fixture
+def host(new_host):
+    """Starts hosts that end with the test."""
+    hosts = []
+
+    def start(visible, **settings):
+        hosts.append(new_host(visible, **settings))
+        return hosts[-1]
+
+    yield start
+    for started in hosts:
+        started.close()
+
+
+@pytest.fixture(scope="module")
+def shared_host(new_host):
+    """Like `host`, but tests that ask for the same host in a row save its start."""
+    last = {}
+
+    def get(visible, **settings):
+        if last.get("key") != (visible, settings) or not last["host"].is_open:
+            if last:
+                last["host"].close()
+            last.update(key=(visible, settings), host=new_host(visible, **settings))
+        return last["host"]
+
+    yield get
+    if last:
+        last["host"].close()

@@ -1,0 +1,1 @@
+"""A stand-in for the HIP runtime, which runs kernels in the interpreter."""

@@ -1,0 +1,47 @@
+// The host that the stand-in pretends to be, as one process sees it. A `gpu` is a physical index;
+// a `device` is HIP's ordinal in this process.
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <set>
+#include <string>
+#include <vector>
+
+namespace stand_in {
+
+using GpuPair = std::pair<int, int>;
+
+struct Allocation {
+  enum Kind { kUncached, kCached, kCoherentHost, kCachedHost, kFreed };
+
+  Kind kind;
+  size_t bytes;
+  int owner;       // whose memory it is
+  int mapper;      // which gpu it was allocated or opened on in this process
+  int descriptor;  // of its memfd, or -1 if it is another process's
+};
+
+struct Machine {
+  // Addresses past an allocation's end still find it, up to this far, and so are refused.
+  static constexpr size_t kGuardBytes = 1 << 20;
+
+  // Null for memory that the stand-in did not allocate, such as XLA's buffers.
+  const std::pair<const uint64_t, Allocation>* Find(uint64_t address) const;
+  // Throws unless the gpu may make the access.
+  const Allocation* Check(int gpu, uint64_t address, size_t bytes) const;
+
+  std::string architecture;
+  std::string listings;
+  int compute_units = 0;
+  std::vector<int> visible;
+  std::set<GpuPair> on_pcie;
+  std::set<GpuPair> unlinked;
+  std::set<GpuPair> dropping_writes;  // from, to
+  std::set<GpuPair> peer_access;      // from, to
+  std::map<uint64_t, Allocation> allocations;
+};
+
+inline constexpr int kClockKilohertz = 25000;
+
+}  // namespace stand_in

@@ -1,0 +1,66 @@
+#include "stand_in/scheduler.h"
+
+#include <algorithm>
+
+namespace stand_in {
+namespace {
+
+constexpr int kIdleTurnsBeforeAPause = 256;
+
+uint64_t Mix(uint64_t hash, uint64_t value) { return (hash ^ value) * 0x100000001b3; }
+
+}  // namespace
+
+void Scheduler::Seed(uint64_t seed, std::map<int, int> launches_by_gpu) {
+  seed_ = seed;
+  launches_to_come_ = std::move(launches_by_gpu);
+  started_.clear();
+  now_ = trace_ = 0;
+}
+
+void Scheduler::Submit(Stream& stream, Launch launch) {
+  --launches_to_come_[stream.gpu];
+  stream.queued.push_back(std::move(launch));
+  if (stream.running) return;
+  busy_.push_back(&stream);
+  StartNext(stream);
+}
+
+void Scheduler::StartNext(Stream& stream) {
+  if (stream.queued.empty()) {
+    stream.running.reset();
+    std::erase(busy_, &stream);
+    return;
+  }
+  const uint64_t seed = Mix(Mix(Mix(1, seed_), stream.gpu), ++started_[stream.gpu]);
+  stream.running =
+      std::make_unique<Grid>(machine_, stream.gpu, std::move(stream.queued.front()), seed, now_);
+  stream.queued.pop_front();
+}
+
+bool Scheduler::AwaitsLaunch() const {
+  return std::ranges::any_of(launches_to_come_, [&](const auto& entry) {
+    return entry.second > 0 && std::ranges::count(busy_, entry.first, &Stream::gpu) == 0;
+  });
+}
+
+bool Scheduler::Step() {
+  if (busy_.empty() || AwaitsLaunch()) return false;
+  Stream& stream = *std::ranges::min(busy_, {}, [](const Stream* candidate) {
+    return std::pair(candidate->running->next_turn(), candidate->gpu);
+  });
+  now_ = stream.running->next_turn();
+  trace_ = Mix(Mix(trace_, now_), stream.gpu);
+  idle_turns_ = stream.running->TakeTurn() ? 0 : idle_turns_ + 1;
+  if (stream.running->done()) StartNext(stream);
+  return idle_turns_ % kIdleTurnsBeforeAPause != kIdleTurnsBeforeAPause - 1;
+}
+
+void Scheduler::Abandon() {
+  for (Stream* stream : std::exchange(busy_, {})) {
+    stream->queued.clear();
+    stream->running.reset();
+  }
+}
+
+}  // namespace stand_in

@@ -1,0 +1,201 @@
+"""Each rule for the machine code fails on a kernel that is broken on purpose."""
+
+import shutil
+import subprocess
+from pathlib import Path
+from typing import NamedTuple
+
+import pytest
+from support import python
+
+from amd.machine_code import rules
+from amd.machine_code.kernels import read_kernels
+
+SOURCES = Path(__file__).parents[2] / "xla_ffi"
+DEVICE = "platform/hip_device.h"
+WAIT = '  asm volatile("s_waitcnt vmcnt(0)" ::: "memory");\n'
+RELEASE = '  __builtin_amdgcn_fence(__ATOMIC_RELEASE, "");\n'
+ACQUIRE = '  __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "");\n'
+OPAQUE_POINTER = 'asm("" : "+v"(pointer)); return pointer'
+START = "  Kernel::Run("
+# The two-rank all-gather alone, since it compiles fastest.
+UNIT = """
+#include "kernels/collective.h"
+#define MakeKernel Nothing
+template <typename> jra::Kernel Nothing(const char*) { return {}; }
+#include "kernels/all_gather.cc"
+using namespace jra;
+const void* OneKernel() { return platform::Entry<Collective<AllGather, TRANSPORT, Exactly<2>>>(); }
+"""
+
+
+class Breakage(NamedTuple):
+    rule: str
+    message: str
+    transport: str
+    edits: list[tuple[str, str, str]]  # in a file, the old text and the new
+    architectures: tuple[str, ...] = ("gfx90a", "gfx942")  # gfx950 orders memory as gfx942 does.
+
+
+def at_start(code):
+    return [(DEVICE, START, code + START)]
+
+
+BREAKAGES = {
+    "a poll at device scope": Breakage(
+        "polls_at_system_scope",
+        "is not 8 bytes at system scope",
+        "Packets",
+        [
+            (
+                DEVICE,
+                "LoadFlag(first + kWaveSize)",
+                "__hip_atomic_load(Global(first + kWaveSize), __ATOMIC_RELAXED, "
+                "__HIP_MEMORY_SCOPE_AGENT)",
+            )
+        ],
+        ("gfx942",),  # On gfx90a the two scopes give the same load.
+    ),
+    "a wait that never polls": Breakage(
+        "polls_at_system_scope",
+        "loads nothing",
+        "Bulk",
+        [("protocol/channels.h", "do {\n      header =", "header = 0; do { if (false) header =")],
+    ),
+    "a plain poll": Breakage(
+        "polls_at_system_scope",
+        "is not 8 bytes at system scope",
+        "Bulk",
+        [(DEVICE, "return LoadFlag(flag);", "return *Global(flag);")],
+    ),
+    "a wait without a clock": Breakage(
+        "polls_at_system_scope",
+        "0 bounded waits",
+        "Packets",
+        [(DEVICE, "__builtin_amdgcn_s_memrealtime()", "0")],
+    ),
+    "a plain packet store": Breakage(
+        "sends_flags_at_system_scope",
+        "is not 8 bytes at system scope",
+        "Packets",
+        [(DEVICE, "StoreFlag(first, packets.first);", "*Global(first) = packets.first;")],
+        ("gfx942",),  # gfx90a has no scope bits for stores.
+    ),
+    "a header in two halves": Breakage(
+        "sends_flags_at_system_scope",
+        "is not 8 bytes at system scope",
+        "Bulk",
+        [
+            (
+                DEVICE,
+                "{ StoreFlag(flag, value); }",
+                "{ StoreFlag((uint32_t*)flag + 1, uint32_t(value >> 32));"
+                "StoreFlag((uint32_t*)flag, uint32_t(value)); }",
+            )
+        ],
+    ),
+    "a write-back without its wait": Breakage(
+        "waits_for_write_backs",
+        "does not wait for `buffer_wbl2",
+        "Bulk",
+        [(DEVICE, RELEASE + WAIT, '  asm volatile("buffer_wbl2" ::: "memory");\n')],
+    ),
+    "no bulk release": Breakage(
+        "releases_before_bulk_headers",
+        "has no",
+        "Bulk",
+        [("protocol/rounds.h", "platform::ReleaseWrites();", "")],
+        rules.ARCHITECTURES,
+    ),
+    "a release at device scope": Breakage(
+        "releases_before_bulk_headers",
+        "has no system-scope write-back",
+        "Bulk",
+        [(DEVICE, RELEASE, RELEASE.replace('""', '"agent"'))],
+    ),
+    "a release by one wave only": Breakage(
+        "releases_before_bulk_headers",
+        "has no",
+        "Bulk",
+        [(DEVICE, RELEASE + WAIT, f"if (ThreadIndex() == 0) {{ {RELEASE}{WAIT} }}")],
+    ),
+    "no barrier after the release": Breakage(
+        "releases_before_bulk_headers",
+        "has no barrier",
+        "Bulk",
+        [("protocol/rounds.h", "channels.Agree();  //", "//")],
+    ),
+    "no bulk acquire": Breakage(
+        "acquires_after_bulk_headers", "with no buffer_inv", "Bulk", [(DEVICE, ACQUIRE, "")]
+    ),
+    "generic pointers": Breakage(
+        "has_no_flat_access",
+        "is a flat access",
+        "Bulk",
+        [(DEVICE, "return (__attribute__((address_space(1))) T*)pointer", OPAQUE_POINTER)],
+    ),
+    "an array on the stack": Breakage(
+        "has_no_scratch",
+        "bytes of scratch",
+        "Bulk",
+        at_start("volatile int array[300]; array[ThreadIndex()] = 0;"),
+    ),
+    "too few scalar registers": Breakage(
+        "has_no_spills",
+        "SGPRs",
+        "Bulk",
+        [(DEVICE, "void Run(", "__attribute__((amdgpu_num_sgpr(32))) void Run(")],
+    ),
+    "too many registers": Breakage(
+        "fits_a_compute_unit",
+        "registers, and 256 fit",
+        "Bulk",
+        at_start('asm volatile("" ::: "v200", "a100");'),
+    ),
+}
+
+
+def compile_kernel(toolchain, folder, transport, edits, architectures):
+    sources = shutil.copytree(SOURCES, folder / "xla_ffi")
+    for name, old, new in edits:
+        text = (sources / name).read_text()
+        assert old in text, f"{name} has changed, so this test must break it another way"
+        (sources / name).write_text(text.replace(old, new))
+    (folder / "unit.cc").write_text(UNIT)
+    command = [
+        *(toolchain / "bin/clang++-22", "-x", "hip", "--offload-device-only", "-O3", "-std=c++20"),
+        *(f"--offload-arch={architecture}" for architecture in architectures),
+        *("-w", "-DJRA_PLATFORM_HIP", f"-DTRANSPORT={transport}", "-I", sources),
+        *("-c", folder / "unit.cc", "-o", folder / "unit.o"),
+    ]
+    subprocess.run(command, check=True, timeout=120)
+    return folder / "unit.o"
+
+
+@pytest.mark.parametrize("breakage", BREAKAGES.values(), ids=BREAKAGES)
+def test_rule_fails_on_a_broken_kernel(toolchain, llvm_tools, tmp_path, breakage):
+    rule, message, transport, edits, architectures = breakage
+    binary = compile_kernel(toolchain, tmp_path, transport, edits, architectures)
+    kernels = read_kernels(binary, llvm_tools)
+    assert sorted(kernel.architecture for kernel in kernels) == list(architectures)
+    for kernel in kernels:
+        found = rules.violations(kernel)
+        assert message in "\n".join(found.get(rule, [])), (kernel.architecture, found)
+
+
+@pytest.mark.parametrize("transport", ["Packets", "Bulk"])
+def test_the_same_kernel_passes_unbroken(toolchain, llvm_tools, tmp_path, transport):
+    binary = compile_kernel(toolchain, tmp_path, transport, [], rules.ARCHITECTURES)
+    assert [rules.violations(kernel) for kernel in read_kernels(binary, llvm_tools)] == [{}] * 3
+
+
+def test_command_fails_on_a_broken_kernel(toolchain, tmp_path):
+    edits = BREAKAGES["no bulk release"].edits
+    binary = compile_kernel(toolchain, tmp_path, "Bulk", edits, ["gfx942"])
+    result = python("-m", "amd.machine_code", binary, check=False)
+    assert result.returncode == 1
+    assert "FAIL gfx942 AllGather Bulk Exactly 2" in result.stdout
+
+
+def test_every_rule_has_a_broken_kernel():
+    assert {breakage.rule for breakage in BREAKAGES.values()} == {r.__name__ for r in rules.RULES}

@@ -1,0 +1,66 @@
+"""The fault paths of the HIP kernels: every wait ends, and no result looks right."""
+
+import jax
+import jax.numpy as jnp
+import pytest
+from jax import lax
+from support import Ranks, small_integers, with_algorithm
+
+import jax_rocm_ar as jra
+from amd.cases import Case, check
+from amd.machine_code.rules import ARCHITECTURES
+
+ELEMENTS = 2048  # Enough for two blocks.
+
+
+def run_until_fault(hip, ranks, body, timeout):
+    jra.shutdown()
+    jra.init(timeout=timeout)
+    x = small_integers((ranks.count, ELEMENTS))
+    compiled = ranks.compile(body, x, check_vma=False)
+    hip.take_launches()
+    with pytest.raises(jax.errors.JaxRuntimeError) as raised:
+        jax.block_until_ready(compiled(ranks.put(x)))
+    assert {launch.blocks for launch in hip.take_launches()} == {2}
+    with pytest.raises(jra.CollectiveError):
+        jra.check()
+    return str(raised.value)
+
+
+def recover(hip, count, algorithm):
+    jra.shutdown()
+    check(hip, [Case("psum", algorithm, count, "float32", (1, ELEMENTS))], [1])
+
+
+def meet_another_call(hip, count, algorithm):
+    def body(x):
+        calls = [lambda x, f=f: with_algorithm(algorithm, f, x, "x") for f in (jra.psum, jra.pmax)]
+        return lax.cond(lax.axis_index("x") == 1, *calls, x)
+
+    message = run_until_fault(hip, Ranks(jax.devices()[:count]), body, timeout=100)
+    recover(hip, count, algorithm)
+    return message
+
+
+def wait_in_vain(hip, count, algorithm):
+    def body(x):
+        call = lambda x: with_algorithm(algorithm, jra.psum, x, "x")  # noqa: E731
+        return lax.cond(lax.axis_index("x") == 1, jnp.negative, call, x)
+
+    message = run_until_fault(hip, Ranks(jax.devices()[:count]), body, timeout=0.2)
+    recover(hip, count, algorithm)
+    return message
+
+
+@pytest.mark.parametrize(
+    ("count", "algorithm"), [(2, "one_shot_packets"), (3, "two_shot_packets"), (2, "two_shot_bulk")]
+)
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+def test_faults_are_reported_and_init_recovers(shared_host, architecture, count, algorithm):
+    three = shared_host([[0, 1, 2]], architecture=architecture)
+    [message] = three.run(meet_another_call, count, algorithm)
+    assert "Every rank must make the same calls" in message
+    assert "rank 1 (process 0, GPU 0000:a1:00.0)" in message
+    assert "waited" not in message
+    [message] = three.run(wait_in_vain, count, algorithm)
+    assert "waited 0.2 s for rank 1 (process 0, GPU 0000:a1:00.0)" in message
