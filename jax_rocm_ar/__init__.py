@@ -1,6 +1,7 @@
 """Low-latency collectives for JAX: drop-in replacements for those of `jax.lax`."""
 
 from jax_rocm_ar._src import loading as _loading
+from jax_rocm_ar._src.accelerate import accelerate
 from jax_rocm_ar._src.errors import CollectiveError
 from jax_rocm_ar._src.explain import explain
 from jax_rocm_ar._src.ops.all_gather import all_gather
@@ -16,6 +17,7 @@ from jax_rocm_ar._src.version import __version__
 __all__ = [
     "CollectiveError",
     "__version__",
+    "accelerate",
     "algorithms",
     "all_gather",
     "all_to_all",

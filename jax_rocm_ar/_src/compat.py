@@ -4,13 +4,13 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-from jax._src import dispatch, distributed, source_info_util, xla_bridge
+from jax._src import dispatch, distributed, shard_map, source_info_util, xla_bridge
 from jax._src import mesh as mesh_lib
 from jax._src.lax import parallel
 from jax._src.lib import _jax, _xla
 from jax.extend import xla
 from jax.extend.core import Primitive
-from jax.interpreters import mlir
+from jax.interpreters import mlir, partial_eval
 
 
 def key_value_store() -> Any:
@@ -27,6 +27,24 @@ def context_mesh() -> jax.sharding.Mesh | None:
 def lower_again_for_other_devices(primitive: Primitive) -> None:
     """Keeps JAX from reusing a lowering of `primitive` under another `jax.set_mesh`."""
     dispatch.prim_requires_devices_during_lowering.add(primitive)
+
+
+def keep_when_unused(primitive: Primitive) -> None:
+    """An effect would do the same, but would take `jit` off its fast path."""
+
+    def rule(*arguments: Any) -> Any:  # 0.12 has one more, before the equation.
+        equation = arguments[-1]
+        return [True] * len(equation.invars), equation
+
+    partial_eval.dce_rules[primitive] = rule
+
+
+def program_devices(ctx: mlir.LoweringRuleContext) -> list[jax.Device]:
+    """Each partition's device, for a primitive given to `lower_again_for_other_devices`."""
+    context: Any = ctx.module_context.axis_context
+    if isinstance(context, mlir.SPMDAxisContext):
+        return list(context.mesh.devices.flat)
+    return list(context.device_assignment)
 
 
 def partition_groups(
@@ -56,6 +74,27 @@ def calling_line() -> tuple[str, int]:
 def register_cpu_pass(name: str, rewrite: Callable[[bytes], bytes | None]) -> None:
     """Unlike the public function since 0.11, this starts no backend."""
     _xla.register_xla_transform(name, xla.PipelineStage.PRE_SCHEDULER.value, rewrite)
+
+
+def register_gpu_pass(platform: str, name: str, rewrite: Callable[[bytes], bytes | None]) -> None:
+    """In 0.10 the public function looks for "cuda" or "rocm" among clients that all say "gpu"."""
+    if jax.__version_info__ >= (0, 11):
+        xla.register_hlo_module_transformation(rewrite, name=name, platforms=platform)
+    else:
+        client = xla_bridge.backends()[platform]
+        _xla.register_xla_transform_c_api(
+            client, name, xla.PipelineStage.PRE_SCHEDULER.value, rewrite
+        )
+
+
+def passes_lose_donation() -> bool:
+    """Whether XLA forgets which arguments were donated when a pass hands a module back."""
+    return jax.__version_info__ < (0, 11)
+
+
+def set_eager_shard_map_rule(primitive: Primitive, rule: Callable[..., Any]) -> None:
+    """Outside `jit`, `shard_map` would compile the primitive as a program of its own."""
+    shard_map.eager_rules[primitive] = rule
 
 
 def on_plugin_load(callback: Callable[[set[str]], None]) -> None:

@@ -11,7 +11,8 @@ from jax.extend.mlir import ir
 
 from jax_rocm_ar._src import native
 from jax_rocm_ar._src.collective import Collective
-from jax_rocm_ar._src.compiler import hlo, schema
+from jax_rocm_ar._src.compiler import hlo, marker, reading, schema, swapping
+from jax_rocm_ar._src.selection import Unsuitable
 
 LAX = "jax.lax"
 _LABEL = re.compile(r"jax_rocm_ar\[(\w+) (\d+) ([^\]]*)\]")
@@ -25,9 +26,11 @@ class Record:
     nbytes: int  # of its operand, on one rank
     algorithm: str  # one of `algorithms(op)`, or "jax.lax"
     reason: str
+    source: str  # "file:line", or empty if XLA has kept none
 
     def __str__(self) -> str:
-        return f"{self.op} of {self.nbytes} bytes: {self.algorithm} ({self.reason})"
+        place = self.source and f" at {self.source}"
+        return f"{self.op} of {self.nbytes} bytes{place}: {self.algorithm} ({self.reason})"
 
 
 class Records(list[Record]):
@@ -46,23 +49,38 @@ def _our_record(module: Any, instruction: Any, operands: list[Any]) -> Record:
     with ir.Context():
         config = ir.DictAttr(ir.Attribute.parse(hlo.backend_config(module, instruction).decode()))
         algorithm, reason = ir.StringAttr(config["choice"]).value.split(": ", 1)
+        _, found, source = ir.StringAttr(config["description"]).value.rpartition(" at ")
     op = next(op for op in native.OPERATIONS if instruction.custom_call_target.endswith("_" + op))
-    return Record(op, hlo.byte_size(operands[0].shape), algorithm, reason)
+    return Record(op, hlo.byte_size(operands[0].shape), algorithm, reason, source if found else "")
 
 
-def _xla_records(instruction: Any, operands: list[Any]) -> Iterator[Record]:
+def _why_not_swapped(module: Any, part: reading.Part, marked: marker.Marker) -> str:
+    """Asks the pass again, since XLA drops or merges whatever note it might have left."""
+    try:
+        swapping.plan(module, part, marked)
+    except Unsuitable as reason:
+        return str(reason)
+    return f"{swapping.ASYNCHRONOUS}, or XLA made it after our pass"
+
+
+def _xla_records(module: Any, instruction: Any, operands: list[Any]) -> Iterator[Record]:
     op = hlo.COLLECTIVES[instruction.opcode.removesuffix("-start")]
-    sizes = [hlo.byte_size(operand.shape) for operand in operands]
-    if "all_to_all" in op:  # XLA splits its operand; others have several when they were combined.
-        sizes = [sum(sizes)]
+    if op == "psum":
+        op = reading.reduction_of(module, instruction) or op
+    marked = marker.marker_of(module)
+    parts = reading.parts_of(instruction, operands)
     labels = [(op, int(n), why) for op, n, why in _LABEL.findall(instruction.metadata.op_name)]
-    if len(labels) == len(sizes):
-        yield from (Record(op, size, LAX, reason) for op, size, reason in labels)
-        return
     # Of the calls that it combines, XLA keeps the label of one.
     reasons = {size: reason for _, size, reason in labels}
     other = "XLA combined it with another" if labels else "it comes from jax.lax or from XLA itself"
-    yield from (Record(op, size, LAX, reasons.get(size, other)) for size in sizes)
+    for index, part in enumerate(parts):
+        size = sum(hlo.byte_size(operand.shape) for operand in part.operands)
+        name, size, reason = (
+            labels[index] if len(labels) == len(parts) else (op, size, reasons.get(size, other))
+        )
+        if marked:
+            reason = _why_not_swapped(module, part, marked)
+        yield Record(name, size, LAX, reason, part.source(module))
 
 
 def records_of(compiled: jax.stages.Compiled) -> Records:
@@ -74,15 +92,15 @@ def records_of(compiled: jax.stages.Compiled) -> Records:
             if hlo.is_our_collective(instruction):
                 records.append(_our_record(module, instruction, editor.operands(instruction)))
             elif hlo.is_xla_collective(instruction):
-                records.extend(_xla_records(instruction, editor.operands(instruction)))
+                records.extend(_xla_records(module, instruction, editor.operands(instruction)))
     return records
 
 
 def explain(f: Callable[..., Any], *args: Any, **kwargs: Any) -> Records:
     """Compiles `f` for these arguments, and returns a record for each collective in the program.
 
-    A record has `op`, `nbytes`, `algorithm` and `reason`; the list prints one on each line. A call
-    inside a loop appears once. `f` is not run, and need not be jitted already.
+    A record has `op`, `nbytes`, `algorithm`, `reason` and `source`; the list prints one on each
+    line. A call inside a loop appears once. `f` is not run, and need not be jitted already.
     """
     jitted: Any = f if hasattr(f, "lower") else jax.jit(f)
     return records_of(jitted.lower(*args, **kwargs).compile())

@@ -2,7 +2,8 @@
 
 import itertools
 import math
-from collections.abc import Iterator
+import os
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -55,6 +56,36 @@ def backend_config(module: Any, instruction: Any) -> bytes:
     return module.payloads[payload.id] if payload.HasField("id") else payload.value
 
 
+def frontend_attributes(holder: Any) -> dict[str, str]:
+    return {entry.key: entry.value for entry in holder.frontend_attributes.map}
+
+
+def source_line(module: Any, *instructions: Any) -> str:
+    """The "file:line" of the first of these instructions that has one, or nothing."""
+    index = module.stack_frame_index  # Its ids count from 1.
+    for instruction in instructions:
+        if 0 < (frame := instruction.metadata.stack_frame_id) <= len(index.stack_frames):
+            location = index.file_locations[index.stack_frames[frame - 1].file_location_id - 1]
+            path = index.file_names[location.file_name_id - 1]
+            return f"{os.path.basename(path)}:{location.line}"
+    return ""
+
+
+def major_to_minor(shape: Any) -> list[int]:
+    """An array's dimensions in the order of memory. Without a layout that is row-major."""
+    return list(reversed(shape.layout.minor_to_major)) or list(range(len(shape.dimensions)))
+
+
+def array_shape(dtype: np.dtype, dimensions: Sequence[int], order: Sequence[int]) -> Any:
+    """`order` goes from major to minor."""
+    return schema.Shape(
+        element_type=next(number for number, known in DTYPES.items() if known == dtype),
+        dimensions=dimensions,
+        is_dynamic_dimension=[False] * len(dimensions),
+        layout={"minor_to_major": order[::-1]},
+    )
+
+
 def token_shape() -> Any:
     return schema.Shape(element_type=TOKEN)
 
@@ -82,6 +113,7 @@ class Editor:
         self.computation = computation
         self._numbers = numbers
         self._by_id = {instruction.id: instruction for instruction in computation.instructions}
+        self._successors: dict[int, int] = {}
 
     def operands(self, instruction: Any) -> list[Any]:
         return [self._by_id[operand] for operand in instruction.operand_ids]
@@ -121,6 +153,13 @@ class Editor:
             )
         )
 
+    def substitute(self, instruction: Any, successor: Any) -> None:
+        """`finish` removes the instruction, and has whatever names it name another."""
+        self._successors[instruction.id] = successor.id
+
+    def has_substitutions(self) -> bool:
+        return bool(self._successors)
+
     def element(self, value: Any, index: int) -> Any:
         return self.add(
             "get-tuple-element", value.shape.tuple_shapes[index], [value], tuple_index=index
@@ -137,8 +176,18 @@ class Editor:
             return next(leaves)
         return self.add("tuple", shape, [self.assemble(s, leaves) for s in shape.tuple_shapes])
 
+    def _apply_substitutions(self) -> None:
+        successors, root = self._successors, self.computation.root_id
+        self.computation.root_id = successors.get(root, root)
+        self._by_id = {n: kept for n, kept in self._by_id.items() if n not in successors}
+        for instruction in self._by_id.values():
+            for ids in (instruction.operand_ids, instruction.control_predecessor_ids):
+                if not successors.keys().isdisjoint(ids):
+                    ids[:] = [successors.get(n, n) for n in ids]
+
     def finish(self) -> None:
         """XLA reads an instruction only after those that it names."""
+        self._apply_substitutions()
         ordered: dict[int, Any] = {}
         stack = list(reversed(self._by_id.values()))
         while stack:

@@ -1,0 +1,101 @@
+"""Writes one of our FFI calls into a computation."""
+
+import re
+from typing import Any
+
+import numpy as np
+
+from jax_rocm_ar._src.collective import Collective
+from jax_rocm_ar._src.compiler import hlo
+from jax_rocm_ar._src.compiler.reading import Part
+
+Attributes = dict[str, str | list[int]]
+
+
+def _mlir_text(value: str | list[int]) -> bytes:
+    if isinstance(value, str):
+        escaped = re.sub(rb'[^ -~]|["\\]', lambda match: b"\\%02X" % match[0][0], value.encode())
+        return b'"%s"' % escaped
+    return f"array<i64: {', '.join(map(str, value))}>".encode() if value else b"array<i64>"
+
+
+def _backend_config(attributes: Attributes) -> bytes:
+    entries = (b"%s = %s" % (name.encode(), _mlir_text(v)) for name, v in attributes.items())
+    return b"{%s}" % b", ".join(entries)
+
+
+class _Emitter:
+    def __init__(self, editor: hlo.Editor, part: Part, dtype: np.dtype) -> None:
+        self._editor, self._part, self._dtype = editor, part, dtype
+
+    def _add(self, opcode: str, shape: Any, operands: list[Any], **fields: Any) -> Any:
+        original = self._part.instruction
+        fields.update(
+            metadata=original.metadata, control_predecessor_ids=original.control_predecessor_ids
+        )
+        return self._editor.add(opcode, shape, operands, **fields)
+
+    def _convert(self, value: Any, dtype: np.dtype) -> Any:
+        if hlo.DTYPES[value.shape.element_type] == dtype:
+            return value
+        shape = hlo.array_shape(dtype, value.shape.dimensions, hlo.major_to_minor(value.shape))
+        return self._add("convert", shape, [value])
+
+    def lay_out(self, value: Any, order: list[int]) -> Any:
+        if hlo.major_to_minor(value.shape) == order:
+            return value
+        shape = hlo.array_shape(self._dtype, value.shape.dimensions, order)
+        return self._add("copy", shape, [value])
+
+    def join(self, pieces: list[Any]) -> Any:
+        order = self._part.order
+        if not order:
+            order, one = [0], hlo.array_shape(self._dtype, [1], [0])
+            pieces = [self._add("reshape", one, [piece]) for piece in pieces]
+        dimensions = list(pieces[0].shape.dimensions)
+        dimensions[order[0]] *= len(pieces)
+        shape = hlo.array_shape(self._dtype, dimensions, order)
+        return self._add("concatenate", shape, pieces, dimensions=order[:1])
+
+    def piece(self, whole: Any, index: int) -> Any:
+        result, order = self._part.results[index], hlo.major_to_minor(whole.shape)
+        dimensions = list(result.dimensions) or [1]
+        starts = [index * size * (d == order[0]) for d, size in enumerate(dimensions)]
+        bounds = [
+            {"start": start, "limit": start + size, "stride": 1}
+            for start, size in zip(starts, dimensions, strict=True)
+        ]
+        shape = hlo.array_shape(self._dtype, dimensions, order)
+        piece = self._add("slice", shape, [whole], slice_dimensions=bounds)
+        if not result.dimensions:
+            return self._add("reshape", result, [piece])
+        return self.lay_out(piece, hlo.major_to_minor(result))
+
+    def call(self, x: Any, result: Any, carrier: np.dtype, target: str, config: bytes) -> Any:
+        order = hlo.major_to_minor(x.shape)
+        call = self._add(
+            "custom-call",
+            hlo.array_shape(carrier, result.dimensions, order),
+            [self._convert(x, carrier)],
+            custom_call_target=target,
+            custom_call_api_version=hlo.TYPED_FFI,
+            backend_config=config,
+            # For a GPU, XLA has yet to assign layouts.
+            constrain_layout=True,
+            operand_shapes_with_layout=[hlo.array_shape(carrier, x.shape.dimensions, order)],
+        )
+        return self._convert(call, self._dtype)
+
+
+def emit(
+    editor: hlo.Editor, part: Part, collective: Collective, target: str, attributes: Attributes
+) -> list[Any]:
+    """Returns the values that stand for the part's results."""
+    emitter = _Emitter(editor, part, collective.dtype)
+    operands = [emitter.lay_out(operand, part.order) for operand in part.operands]
+    how = (collective.carrier, target, _backend_config(attributes))
+    if len(operands) == 1:
+        return [emitter.call(operands[0], part.results[0], *how)]
+    joined = emitter.join(operands)
+    whole = emitter.call(joined, joined.shape, *how)
+    return [emitter.piece(whole, index) for index in range(len(operands))]

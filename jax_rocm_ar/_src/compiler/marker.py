@@ -1,0 +1,67 @@
+"""What `accelerate` writes into a module for the pass to find.
+
+The persistent cache's key covers the module but not our pass. So the marker holds, in full or as a
+digest, everything else that the rewrite depends on.
+"""
+
+import dataclasses
+import hashlib
+import json
+from typing import Any
+
+from jax_rocm_ar._src import calls, selection, thresholds
+from jax_rocm_ar._src.compiler import hlo
+from jax_rocm_ar._src.options import Options
+from jax_rocm_ar._src.runtime.topology import Topology
+from jax_rocm_ar._src.version import __version__
+
+KEY = "jax_rocm_ar_accelerate"
+
+_topologies: dict[str, Topology] = {}  # by digest
+
+
+def _digest(topology: Topology) -> str:
+    members = [member for _, member in sorted(topology.members.items())]
+    # Selection only compares hosts and addresses, so like machines can share a cache.
+    hosts, addresses = [m.host for m in members], [m.address for m in members]
+    nameless = {
+        m.id: dataclasses.replace(
+            m, host=str(hosts.index(m.host)), address=str(addresses.index(m.address))
+        )
+        for m in members
+    }
+    facts = (
+        __version__,
+        calls.CALL_FORMAT,
+        dataclasses.replace(
+            topology,
+            members=nameless,
+            links=dict(sorted(topology.links.items())),
+            closed=dict.fromkeys(sorted(topology.closed), ""),
+        ),
+        [thresholds.built_in(link) for link in sorted(set(topology.links.values()))],
+        selection.overlaps_calls(),
+    )
+    return hashlib.sha256(repr(facts).encode()).hexdigest()[:32]
+
+
+@dataclasses.dataclass(frozen=True)
+class Marker:
+    devices: tuple[int, ...]  # the global id of each partition's
+    options: Options
+    topology: Topology
+
+    def encode(self) -> str:
+        digest = _digest(self.topology)
+        _topologies[digest] = self.topology
+        options = dataclasses.asdict(self.options)
+        return json.dumps({"devices": self.devices, "options": options, "digest": digest})
+
+
+def marker_of(module: Any) -> Marker | None:
+    if not (text := hlo.frontend_attributes(module).get(KEY)):
+        return None
+    fields = json.loads(text)
+    unknown = Topology("", problem="the program was lowered in another process")
+    topology = _topologies.get(fields["digest"], unknown)
+    return Marker(tuple(fields["devices"]), Options(**fields["options"]), topology)

@@ -1,0 +1,121 @@
+"""Says which of our collectives one of XLA's is, and refuses what it does not fully understand."""
+
+import dataclasses
+from typing import Any
+
+import numpy as np
+
+from jax_rocm_ar._src.collective import Collective
+from jax_rocm_ar._src.compiler import groups, hlo
+from jax_rocm_ar._src.selection import Unsuitable
+
+# Why a collective needs no kernel at all.
+IDLE = _EMPTY, _ALONE = "it is empty", "no data leaves its device"
+
+_NUMERIC_REDUCERS = {"add": "psum", "maximum": "pmax", "minimum": "pmin"}
+_BOOLEAN_REDUCERS = {"or": "pmax", "maximum": "pmax", "and": "pmin", "minimum": "pmin"}
+
+
+@dataclasses.dataclass(frozen=True)
+class Part:
+    """One message of an instruction. A combined instruction has one for each operand."""
+
+    instruction: Any
+    operands: list[Any]  # only an all-to-all has several: a piece for each rank
+    results: list[Any]  # their shapes
+    split_dimension: int | None = None
+
+    @property
+    def opcode(self) -> str:
+        return self.instruction.opcode.removesuffix("-start")
+
+    @property
+    def order(self) -> list[int]:
+        """The layout in which the kernel reads and writes."""
+        return hlo.major_to_minor(self.results[0])
+
+    def source(self, module: Any) -> str:
+        # XLA keeps the line of only one of the calls that it combines.
+        combined = len(self.operands) < len(self.instruction.operand_ids)
+        candidates = [self.instruction, self.operands[0]]
+        return hlo.source_line(module, *(candidates[::-1] if combined else candidates))
+
+
+def parts_of(instruction: Any, operands: list[Any]) -> list[Part]:
+    if instruction.opcode.endswith("-start"):  # Only `explain` reads these; sizes do not matter.
+        results = [operand.shape for operand in operands]
+    else:
+        results = list(instruction.shape.tuple_shapes) or [instruction.shape]
+    if "all-to-all" in instruction.opcode or len(operands) != len(results):
+        return [Part(instruction, operands, results)]
+    return [Part(instruction, [x], [y]) for x, y in zip(operands, results, strict=True)]
+
+
+def reduction_of(module: Any, instruction: Any) -> str | None:
+    """ "psum", "pmax" or "pmin", if the reducer is nothing else."""
+    reducer = next(c for c in module.computations if c.id in instruction.called_computation_ids)
+    root = next(i for i in reducer.instructions if i.id == reducer.root_id)
+    parameters = [i.id for i in reducer.instructions if i.opcode == "parameter"]
+    if len(parameters) != 2 or sorted(root.operand_ids) != sorted(parameters):
+        return None
+    is_boolean = hlo.DTYPES.get(root.shape.element_type) == np.dtype(bool)
+    return (_BOOLEAN_REDUCERS if is_boolean else _NUMERIC_REDUCERS).get(root.opcode)
+
+
+def _operation(module: Any, part: Part) -> str:
+    op = hlo.COLLECTIVES[part.opcode]
+    if op in ("pbroadcast", "ragged_all_to_all"):
+        raise Unsuitable(f"there is no kernel for {op}")
+    if op in ("psum", "psum_scatter"):
+        reduction = reduction_of(module, part.instruction)
+        if not reduction or (op == "psum_scatter" and reduction != "psum"):
+            raise Unsuitable("the kernels do not have its reduction")
+        op = reduction if op == "psum" else op
+    if part.split_dimension is not None:
+        return "psum_scatter"
+    if len(part.operands) != len(part.results):
+        raise Unsuitable("it works in place on slices")
+    return op
+
+
+def _require_plain_arrays(shapes: list[Any]) -> None:
+    for shape in shapes:
+        if shape.element_type not in hlo.DTYPES or shape.element_type != shapes[0].element_type:
+            raise Unsuitable("the pass does not take its element type")
+        if any(shape.is_dynamic_dimension):
+            raise Unsuitable("its shape is dynamic")
+        if shape.layout.tiles or shape.layout.memory_space:
+            raise Unsuitable("its data is tiled, or in a special memory")
+        if 0 in shape.dimensions:
+            raise Unsuitable(_EMPTY)
+
+
+def describe(module: Any, part: Part, partitions: int) -> Collective:
+    """The part as a call on partitions, with its dimensions in the order of memory.
+
+    The pieces of an all-to-all are joined along the first of these. Raises `Unsuitable`.
+    """
+    instruction, operand = part.instruction, part.operands[0].shape
+    op = _operation(module, part)
+    _require_plain_arrays([*(x.shape for x in part.operands), *part.results])
+    members = groups.groups_of(instruction, partitions)
+    if max(map(len, members)) == 1:
+        raise Unsuitable(_ALONE)
+    if op in ("all_gather", "psum_scatter", "all_to_all") and len(set(map(len, members))) > 1:
+        raise Unsuitable("its groups differ in size")
+
+    shape = [operand.dimensions[dimension] for dimension in part.order]
+    named = next(iter(instruction.dimensions), part.split_dimension)
+    dimension = None if named is None else part.order.index(named)
+    if op == "all_to_all" and named is None:
+        shape, dimension = shape or [1], 0
+        shape[0] *= len(part.operands)
+    return Collective(
+        op,
+        hlo.DTYPES[operand.element_type],
+        tuple(shape),
+        members,
+        split_dimension=dimension if op in ("psum_scatter", "all_to_all") else None,
+        concat_dimension=dimension if op in ("all_gather", "all_to_all") else None,
+        pairs=tuple(groups.pairs_of(instruction)),
+    )

@@ -1,0 +1,136 @@
+"""Swaps the collectives of a program that `accelerate` has marked for calls to our kernels."""
+
+import collections
+import contextlib
+import itertools
+from typing import Any
+
+from jax_rocm_ar._src import calls, native, selection
+from jax_rocm_ar._src.collective import Collective
+from jax_rocm_ar._src.compiler import emitting, groups, hlo, reading, scatters
+from jax_rocm_ar._src.compiler.marker import Marker
+from jax_rocm_ar._src.compiler.reading import Part
+from jax_rocm_ar._src.errors import CollectiveError
+from jax_rocm_ar._src.selection import Choice, Unsuitable
+
+ASYNCHRONOUS = "it is asynchronous, or annotated for XLA's scheduler"
+
+
+def plan(module: Any, part: Part, marker: Marker) -> tuple[Collective, Choice]:
+    """Raises `Unsuitable` for a part that is to stay with XLA."""
+    if marker.topology.problem:
+        raise Unsuitable(marker.topology.problem)
+    collective = reading.describe(module, part, len(marker.devices)).on_devices(marker.devices)
+    return collective, selection.choose(collective, marker.topology, marker.options)
+
+
+def _is_annotated(instruction: Any) -> bool:
+    """XLA's attributes for streams, scheduling groups and offloading start with an underscore."""
+    return any(key.startswith("_") for key in hlo.frontend_attributes(instruction))
+
+
+def _off_the_main_stream(module: Any) -> set[int]:
+    """The computations that may run beside others. Our calls must never overlap."""
+    found: set[int] = set()
+    for computation in reversed(module.computations):
+        for instruction in computation.instructions:
+            in_line = instruction.opcode in ("while", "conditional", "call")
+            if computation.id in found or not in_line or _is_annotated(instruction):
+                found.update(instruction.called_computation_ids)
+    return found
+
+
+def _sole_users(computation: Any) -> dict[int, Any]:
+    users = collections.defaultdict(list)
+    for instruction in computation.instructions:
+        for operand in instruction.operand_ids:
+            users[operand].append(instruction)
+    users.pop(computation.root_id, None)
+    return {operand: found[0] for operand, found in users.items() if len(found) == 1}
+
+
+class _Swapper:
+    def __init__(self, module: Any, marker: Marker) -> None:
+        self._module, self._marker = module, marker
+        self._side_computations = _off_the_main_stream(module)
+        self._sites = itertools.count()
+
+    def _call(self, editor: hlo.Editor, part: Part) -> list[Any]:
+        """Returns the part's results, or raises `Unsuitable`."""
+        if (
+            part.instruction.opcode.endswith("-start")
+            or _is_annotated(part.instruction)
+            or editor.computation.id in self._side_computations
+        ):
+            raise Unsuitable(ASYNCHRONOUS)
+        collective, choice = plan(self._module, part, self._marker)
+        source = part.source(self._module)
+        attributes = calls.attributes(
+            collective,
+            choice,
+            description=f"{collective} from accelerate" + (source and f" at {source}"),
+            # Not the line: the cache ignores lines, so one process may hold an older one.
+            site=(self._module.name, "accelerate", next(self._sites)),
+        )
+        target = native.backend(self._marker.topology.platform).target_prefix + collective.op
+        return emitting.emit(editor, part, collective, target, attributes)
+
+    def _try_call(self, editor: hlo.Editor, part: Part) -> list[Any] | None:
+        try:
+            return self._call(editor, part)
+        except Unsuitable as reason:
+            if self._marker.options.fallback == "never" and str(reason) not in reading.IDLE:
+                raise CollectiveError(
+                    f"The {part.opcode} at {part.source(self._module) or 'an unknown line'} cannot "
+                    f"run on our kernels: {reason}. With options(fallback='auto') XLA runs it."
+                ) from None
+            return None
+
+    def _swap_with_slice(self, editor: hlo.Editor, instruction: Any, user: Any) -> bool:
+        """Swaps an all-reduce and its only user for a reduce-scatter, if that is what they are."""
+        if instruction.opcode != "all-reduce" or user.control_predecessor_ids:
+            return False
+        with contextlib.suppress(Unsuitable):
+            members = groups.groups_of(instruction, len(self._marker.devices))
+            dimension = scatters.scattered_dimension(editor, user, members)
+            if dimension is not None and reading.reduction_of(self._module, instruction) == "psum":
+                part = Part(instruction, editor.operands(instruction), [user.shape], dimension)
+                # Left with XLA, the pair moves half as much as our all-reduce would.
+                if results := self._try_call(editor, part):
+                    editor.substitute(instruction, results[0])
+                    editor.substitute(user, results[0])
+                return True
+        return False
+
+    def _swap(self, editor: hlo.Editor, instruction: Any) -> None:
+        parts = reading.parts_of(instruction, editor.operands(instruction))
+        outcomes = [self._try_call(editor, part) for part in parts]
+        if not any(outcomes):
+            return
+        rest: Any = None
+        if left := [part for part, values in zip(parts, outcomes, strict=True) if not values]:
+            rest = editor.add_copy(instruction)
+            rest.operand_ids[:] = [part.operands[0].id for part in left]
+            shapes = [part.results[0] for part in left]
+            rest.shape.CopyFrom(hlo.tuple_shape(shapes) if len(left) > 1 else shapes[0])
+        from_xla = iter(editor.leaves(rest) if rest else [])
+        values = (value for values in outcomes for value in values or [next(from_xla)])
+        editor.substitute(instruction, editor.assemble(instruction.shape, values))
+
+    def swap_in(self, editor: hlo.Editor) -> bool:
+        found = [i for i in editor.computation.instructions if hlo.is_xla_collective(i)]
+        users = _sole_users(editor.computation) if found else {}
+        for instruction in found:
+            user = users.get(instruction.id)
+            if not (user and self._swap_with_slice(editor, instruction, user)):
+                self._swap(editor, instruction)
+        if not editor.has_substitutions():
+            return False
+        editor.finish()
+        return True
+
+
+def swap_collectives(module: Any, marker: Marker) -> bool:
+    """Returns whether it changed the module."""
+    swapper = _Swapper(module, marker)
+    return sum(map(swapper.swap_in, hlo.editors(module))) > 0
