@@ -15,7 +15,7 @@ from jax_rocm_ar._src.compiler import hlo, marker, reading, schema, swapping
 from jax_rocm_ar._src.selection import Unsuitable
 
 LAX = "jax.lax"
-_LABEL = re.compile(r"jax_rocm_ar\[(\w+) (\d+) ([^\]]*)\]")
+_LABEL = re.compile(r"jax_rocm_ar\[(\w+) (\d+) ([^\]]*)\]\[([^\]]*)\]")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,11 +38,12 @@ class Records(list[Record]):
         return "\n".join(map(str, self)) or "no collectives"
 
 
-def fallback_label(collective: Collective, reason: str) -> str:
+def fallback_label(collective: Collective, reason: str, source: str) -> str:
     """A name for the scope around a call that is left to `jax.lax`. XLA keeps it as metadata."""
     elements = math.prod(collective.shape)
     nbytes = elements * collective.dtype.itemsize if isinstance(elements, int) else 0
-    return f"jax_rocm_ar[{collective.op} {nbytes} {re.sub(r'[][/]', ' ', reason)}]"
+    reason, source = (re.sub(r"[][/]", " ", text) for text in (reason, source))
+    return f"jax_rocm_ar[{collective.op} {nbytes} {reason}][{source}]"
 
 
 def _our_record(module: Any, instruction: Any, operands: list[Any]) -> Record:
@@ -69,18 +70,20 @@ def _xla_records(module: Any, instruction: Any, operands: list[Any]) -> Iterator
         op = reading.reduction_of(module, instruction) or op
     marked = marker.marker_of(module)
     parts = reading.parts_of(instruction, operands)
-    labels = [(op, int(n), why) for op, n, why in _LABEL.findall(instruction.metadata.op_name)]
+    labels = [
+        Record(name, int(size), LAX, reason, source)
+        for name, size, reason, source in _LABEL.findall(instruction.metadata.op_name)
+    ]
     # Of the calls that it combines, XLA keeps the label of one.
-    reasons = {size: reason for _, size, reason in labels}
+    by_size = {label.nbytes: label for label in labels}
     other = "XLA combined it with another" if labels else "it comes from jax.lax or from XLA itself"
     for index, part in enumerate(parts):
         size = sum(hlo.byte_size(operand.shape) for operand in part.operands)
-        name, size, reason = (
-            labels[index] if len(labels) == len(parts) else (op, size, reasons.get(size, other))
-        )
+        record = labels[index] if len(labels) == len(parts) else by_size.get(size)
+        record = record or Record(op, size, LAX, other, part.source(module))
         if marked:
-            reason = _why_not_swapped(module, part, marked)
-        yield Record(name, size, LAX, reason, part.source(module))
+            record = dataclasses.replace(record, reason=_why_not_swapped(module, part, marked))
+        yield record
 
 
 def records_of(compiled: jax.stages.Compiled) -> Records:

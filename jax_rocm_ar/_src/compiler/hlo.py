@@ -60,15 +60,28 @@ def frontend_attributes(holder: Any) -> dict[str, str]:
     return {entry.key: entry.value for entry in holder.frontend_attributes.map}
 
 
+def _file_and_line(module: Any, metadata: Any) -> tuple[str, int]:
+    index = module.stack_frame_index  # Its ids count from 1.
+    if metadata.source_line or not 0 < metadata.stack_frame_id <= len(index.stack_frames):
+        return metadata.source_file, metadata.source_line
+    frame = index.stack_frames[metadata.stack_frame_id - 1]
+    location = index.file_locations[frame.file_location_id - 1]
+    return index.file_names[location.file_name_id - 1], location.line
+
+
 def source_line(module: Any, *instructions: Any) -> str:
     """The "file:line" of the first of these instructions that has one, or nothing."""
-    index = module.stack_frame_index  # Its ids count from 1.
-    for instruction in instructions:
-        if 0 < (frame := instruction.metadata.stack_frame_id) <= len(index.stack_frames):
-            location = index.file_locations[index.stack_frames[frame - 1].file_location_id - 1]
-            path = index.file_names[location.file_name_id - 1]
-            return f"{os.path.basename(path)}:{location.line}"
-    return ""
+    places = (_file_and_line(module, instruction.metadata) for instruction in instructions)
+    return next((f"{os.path.basename(path)}:{line}" for path, line in places if line), "")
+
+
+def spell_out_source_lines(module: Any) -> None:
+    """XLA renumbers the stack frames of a module that it gets back, yet keeps the old table."""
+    for computation in module.computations:
+        for metadata in (instruction.metadata for instruction in computation.instructions):
+            if metadata.stack_frame_id:
+                metadata.source_file, metadata.source_line = _file_and_line(module, metadata)
+                metadata.ClearField("stack_frame_id")
 
 
 def major_to_minor(shape: Any) -> list[int]:

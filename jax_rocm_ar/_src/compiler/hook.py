@@ -42,6 +42,7 @@ def rewrite(platform: str, serialized: bytes) -> bytes | None:
     if not changed:
         return None
     _warn_if_donation_is_lost(module)
+    hlo.spell_out_source_lines(module)
     return module.SerializeToString()
 
 

@@ -27,7 +27,12 @@ _MESSAGES: dict[str, dict[str, tuple[int, str | list[str]]]] = {
         "u32s": (6, ["uint32"]),
         "u64s": (7, ["uint64"]),
     },
-    "Metadata": {"op_name": (2, "string"), "stack_frame_id": (15, "int32")},
+    "Metadata": {
+        "op_name": (2, "string"),
+        "source_file": (3, "string"),
+        "source_line": (4, "int32"),
+        "stack_frame_id": (15, "int32"),
+    },
     "Location": {"file_name_id": (1, "int32"), "line": (3, "int32")},
     "Frame": {"file_location_id": (1, "int32")},
     "Frames": {

@@ -14,6 +14,15 @@ from jax_rocm_ar._src.errors import CollectiveError
 from jax_rocm_ar._src.selection import Choice, Unsuitable
 
 ASYNCHRONOUS = "it is asynchronous, or annotated for XLA's scheduler"
+# With these a user asks XLA to overlap or to group a call, or to run it elsewhere.
+_ANNOTATIONS = {
+    "_collectives_group",
+    "_scheduling_group_id",
+    "_xla_compute_type",
+    "_xla_gpu_collective_stream",
+    "_xla_send_recv_pipeline",
+    "_xla_stream_annotation",
+}
 
 
 def plan(module: Any, part: Part, marker: Marker) -> tuple[Collective, Choice]:
@@ -25,8 +34,7 @@ def plan(module: Any, part: Part, marker: Marker) -> tuple[Collective, Choice]:
 
 
 def _is_annotated(instruction: Any) -> bool:
-    """XLA's attributes for streams, scheduling groups and offloading start with an underscore."""
-    return any(key.startswith("_") for key in hlo.frontend_attributes(instruction))
+    return not _ANNOTATIONS.isdisjoint(hlo.frontend_attributes(instruction))
 
 
 def _off_the_main_stream(module: Any) -> set[int]:

@@ -162,7 +162,7 @@ def lower_to_lax(
             f"{collective} at {origin.line} cannot run on our kernels: {reason}. "
             "With options(fallback='auto') it runs on jax.lax."
         )
-    labelled = jax.named_scope(fallback_label(collective, str(reason)))(function)
+    labelled = jax.named_scope(fallback_label(collective, str(reason), origin.line))(function)
     return mlir.lower_fun(labelled, multiple_results=len(ctx.avals_out) > 1)(ctx, *operands)
 
 
