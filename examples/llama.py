@@ -66,10 +66,15 @@ def parse_arguments() -> argparse.Namespace:
     return parser.parse_args()
 
 
+def ask_for_cpu_devices(count: int) -> None:
+    jax.config.update("jax_num_cpu_devices", count)
+    if (os.cpu_count() or 1) < 2 * count:  # With fewer threads XLA's CPU runtime can deadlock.
+        os.environ.setdefault("PJRT_NPROC", str(2 * count))
+
+
 def make_mesh(ranks: int | None) -> Mesh:
     if not jax.distributed.is_initialized():
-        jax.config.update("jax_num_cpu_devices", ranks or 2)
-        os.environ.setdefault("PJRT_NPROC", str(2 * (ranks or 2)))  # Fewer threads can deadlock.
+        ask_for_cpu_devices(ranks or 2)
     devices = jax.devices()
     if ranks and ranks != len(devices) and (ranks > len(devices) or jax.process_count() > 1):
         sys.exit(f"--ranks is {ranks}, but there are {len(devices)} devices. Leave it out.")

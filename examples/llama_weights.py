@@ -22,9 +22,11 @@ class BadModel(Exception):
 
 
 def read_config(path: Path) -> Config:
-    if not path.is_file():
-        raise BadModel(f"{path} does not exist. Name a checkpoint in the Hugging Face format.")
-    data = json.loads(path.read_text())
+    cure = "Name a checkpoint in the Hugging Face format."
+    try:
+        data = json.loads(path.read_text())
+    except (OSError, ValueError) as error:
+        raise BadModel(f"Cannot read {path}: {error}. {cure}") from error
     rope = data.get("rope_parameters") or data.get("rope_scaling") or {}
     rope_type = rope.get("rope_type", rope.get("type", "default"))
     limits: list[tuple[str, Any, list[Any]]] = [
@@ -39,6 +41,9 @@ def read_config(path: Path) -> Config:
         if value not in known:
             choices = " or ".join(map(repr, known))
             raise BadModel(f"{path} has {name} {value!r}. Use a model with {choices}.")
+    sizes = ["num_hidden_layers", "hidden_size", "intermediate_size", "num_attention_heads", "vocab_size"]
+    if missing := [name for name in sizes if name not in data]:
+        raise BadModel(f"{path} has no {', '.join(missing)}. {cure}")
     scaling = "factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings"
     heads = data["num_attention_heads"]
     return Config(
