@@ -15,6 +15,13 @@ SHAPES = {
     "smollm2-135m": Config(30, 576, 1536, 9, 3, 64, vocabulary=49152, rope_theta=1e5),
     "llama-3-8b": Config(32, 4096, 14336, 32, 8, 128, vocabulary=128256, rope_theta=5e5),
 }
+_SIZES = (
+    "num_hidden_layers",
+    "hidden_size",
+    "intermediate_size",
+    "num_attention_heads",
+    "vocab_size",
+)
 
 
 class BadModel(Exception):
@@ -41,8 +48,7 @@ def read_config(path: Path) -> Config:
         if value not in known:
             choices = " or ".join(map(repr, known))
             raise BadModel(f"{path} has {name} {value!r}. Use a model with {choices}.")
-    sizes = ["num_hidden_layers", "hidden_size", "intermediate_size", "num_attention_heads", "vocab_size"]
-    if missing := [name for name in sizes if name not in data]:
+    if missing := [name for name in _SIZES if name not in data]:
         raise BadModel(f"{path} has no {', '.join(missing)}. {cure}")
     scaling = "factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings"
     heads = data["num_attention_heads"]
@@ -79,22 +85,30 @@ def _turned(name: str, matrix: Any) -> Any:
     return matrix.T if LAYER_SPECS.get(name) == COLUMNS else matrix
 
 
-def seeded(config: Config, mesh: Mesh, dtype: Any, seed: int = 0) -> Weights:
+def _noise(seed: jax.Array, rows: int, columns: int) -> jax.Array:
+    """Uniform in [-1, 1). A hash of the position compiles far faster than `jax.random`."""
+    row, column = jnp.indices((rows, columns), jnp.uint32, sparse=True)
+    bits = row * columns + column + seed * np.uint32(0x9E3779B9)
+    for multiplier in (0x85EBCA6B, 0xC2B2AE35, 1):  # MurmurHash3's
+        bits = (bits ^ bits >> 16) * np.uint32(multiplier)
+    return (bits >> 8).astype(jnp.float32) / 2**23 - 1
+
+
+def seeded(config: Config, mesh: Mesh, dtype: Any) -> Weights:
     """Each device draws its own shards. The model is the same at every rank count."""
     real_rows, rows = _rows(config, 1), _rows(config, mesh.size)
 
-    def draw(name: str, key: jax.Array) -> jax.Array:
+    def draw(name: str, seed: jax.Array) -> jax.Array:
         if name not in rows:
-            return jax.random.uniform(key, (config.hidden,), jnp.float32, 0.5, 1.5).astype(dtype)
-        bound = (3 / config.hidden) ** 0.5
-        values = jax.random.uniform(key, (rows[name], config.hidden), jnp.float32, -bound, bound)
+            return (1 + _noise(seed, 1, config.hidden)[0] / 2).astype(dtype)
+        values = _noise(seed, rows[name], config.hidden) * (3 / config.hidden) ** 0.5
         is_real = jnp.arange(rows[name])[:, None] < real_rows[name]
         return _turned(name, jnp.where(is_real, values, 0).astype(dtype))
 
     def drawer(specs: dict[str, Any]) -> Any:
         def draw_all(number: jax.Array) -> Weights:
-            keys = jax.random.split(jax.random.fold_in(jax.random.key(seed), number), len(specs))
-            return {name: draw(name, key) for name, key in zip(specs, keys, strict=True)}
+            first = number.astype(jnp.uint32) * len(LAYER_SPECS)
+            return {name: draw(name, first + index) for index, name in enumerate(specs)}
 
         return jax.jit(draw_all, out_shardings=shardings(mesh, specs))
 

@@ -144,8 +144,8 @@ def test_it_streams_text_up_to_the_end_token_and_prints_its_speed(tiny, run):
 
 
 def test_it_compares_the_modes_under_launch_in_bfloat16():
-    arguments = ["--seeded", "tiny", "--compare", "--dtype", "bfloat16", "--batch", "3", "--tokens", "8", "--repeats", "1"]
-    output = launch(2, TESTS.parent / "examples" / "llama.py", *arguments).stdout
+    arguments = "--seeded tiny --compare --dtype bfloat16 --batch 3 --tokens 8 --repeats 1"
+    output = launch(2, TESTS.parent / "examples" / "llama.py", *arguments.split()).stdout
     assert output.count("on our kernels and 0 with XLA") == 2
     rows = re.findall(r"^(\w+) +[\d.]+ +\(.*\) +[\d.]+ +first", output, re.MULTILINE)
     assert rows == list(llama_model.MODES)
