@@ -1,5 +1,7 @@
 # Builds the one kernel source for a platform: the library jra_<platform>, and on top of it the
 # extension _<platform> and the native test.
+include(CheckCXXCompilerFlag)
+
 set(JRA_SOURCE ${PROJECT_SOURCE_DIR}/xla_ffi)
 file(GLOB JRA_KERNELS CONFIGURE_DEPENDS ${JRA_SOURCE}/kernels/*.cc)
 file(GLOB JRA_RUNTIME CONFIGURE_DEPENDS ${JRA_SOURCE}/runtime/*.cc)
@@ -19,6 +21,11 @@ function(jra_add_backend platform language)
     target_sources(${library} PRIVATE ${JRA_KERNELS} ${JRA_SOURCE}/platform/host_driver.cc)
     # GCC cannot see that the ranks whose words are read are those whose words were written.
     target_compile_options(${library} PRIVATE $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized>)
+    # Otherwise GCC copies words by 16 bytes, and the 32-byte loads that follow stall on them.
+    check_cxx_compiler_flag("-mmove-max=256 -mstore-max=256" JRA_HAS_WIDE_MOVES)
+    if(JRA_HAS_WIDE_MOVES)
+      target_compile_options(${library} PRIVATE -mmove-max=256 -mstore-max=256)
+    endif()
   else()
     # A file has one language in CMake, so each GPU compiles the kernels through files of its own.
     foreach(kernel ${JRA_KERNELS})

@@ -132,38 +132,36 @@ def test_disable_sends_everything_to_lax():
     assert all("jax.lax" in line for line in output.splitlines())
 
 
-WITHOUT_BACKEND = """
-import sys, pathlib, importlib.machinery
-{sabotage}
-{program}
+NOT_BUILT = """
+import pathlib
+read = pathlib.Path.read_text
+pathlib.Path.read_text = lambda *a, **k: read(*a, **k).replace("host: built", "host: not built")
+"""
+OLDER_JAXLIB = """
+import jax, jaxlib.version
+jaxlib.version.__version__ = "0.9.0"
+"""
+MISSING_LIBRARY = """
+from importlib.machinery import ExtensionFileLoader
+def refuse(self, spec, create=ExtensionFileLoader.create_module):
+    if "jax_rocm_ar" in spec.name:
+        raise ImportError("libsomething.so: no such file")
+    return create(self, spec)
+ExtensionFileLoader.create_module = refuse
 """
 
 
 @pytest.mark.parametrize(
     ("sabotage", "cause"),
     [
-        (
-            "pathlib.Path.read_text = lambda self, *a, _old=pathlib.Path.read_text, **k: "
-            "_old(self, *a, **k).replace('host: built', 'host: not built, because of a test')",
-            "not built, because of a test. Build it with `pip install .`",
-        ),
-        (
-            "import jax, jaxlib.version; jaxlib.version.__version__ = '0.9.0'",
-            "newer than the one installed",
-        ),
-        (
-            "import jax, numpy.random, google.protobuf.message_factory\n"
-            "def refuse(self, spec, _old=importlib.machinery.ExtensionFileLoader.create_module):\n"
-            "    if 'jax_rocm_ar' in spec.name: raise ImportError('libsomething.so: no such file')\n"
-            "    return _old(self, spec)\n"
-            "importlib.machinery.ExtensionFileLoader.create_module = refuse",
-            "does not load (libsomething.so: no such file)",
-        ),
+        (NOT_BUILT, "was not built. Build it with `pip install .`"),
+        (OLDER_JAXLIB, "newer than the one installed"),
+        (MISSING_LIBRARY, "does not load (libsomething.so: no such file)"),
     ],
-    ids=["not built", "newer jaxlib", "does not load"],
+    ids=["not built", "older jaxlib", "missing library"],
 )
 def test_platform_without_its_backend_gets_one_warning_and_lax(sabotage, cause):
-    script = WITHOUT_BACKEND.format(sabotage=sabotage, program=SIXTEEN_DEVICES)
+    script = sabotage + SIXTEEN_DEVICES
     result = python("-W", "always::RuntimeWarning", "-c", script, env={"JAX_PLATFORMS": "cpu"})
     (warning,) = [line for line in result.stderr.splitlines() if "RuntimeWarning" in line]
     assert cause in warning and "uses jax.lax" in warning

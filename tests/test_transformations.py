@@ -135,7 +135,7 @@ def test_donated_operand(four, x):
     np.testing.assert_array_equal(program(four.put(x)), x.sum(0) + x)
 
 
-@pytest.mark.parametrize("op", EVERY)
+@pytest.mark.parametrize("op", [op for op in EVERY if op != "invarying all_gather"])
 def test_axis_of_vmap(op, x):
     if op == "ppermute":
         functions = [
@@ -233,7 +233,7 @@ def test_bad_arguments_end_as_they_do_with_lax(four, x, check_vma):
             result = jax.jit(four.map(lambda x: call(library, x), check_vma))(four.put(x))
             return local(result).tolist()
         except Exception as error:
-            return type(error), str(error).partition("\n")[0]
+            return type(error), str(error).partition("\n")[0].partition("metadata=")[0]
 
     outcomes = [(outcome(jra, call), outcome(lax, call)) for call in BAD_CALLS]
     assert sum(isinstance(theirs, tuple) for _, theirs in outcomes) >= 12

@@ -88,7 +88,9 @@ class Chain:
 
         return self.ranks.spread(on_rank)
 
-    def _compile(self, contender: Contender, body: Any, *arguments: jax.Array, **options: Any) -> Any:
+    def _compile(
+        self, contender: Contender, body: Any, *arguments: jax.Array, **options: Any
+    ) -> Any:
         with jra.options(algorithm=contender.algorithm, fallback=contender.fallback):
             jitted = self.ranks.jit(body, compiler_options=contender.compiler_options, **options)
             return jitted.lower(*arguments).compile()
@@ -116,7 +118,7 @@ class Chain:
 
     def measure(self, contenders: list[Contender]) -> list[Timing]:
         x = self._input()
-        # Each rank has its own factor, or XLA would see that a sum of equal values needs no traffic.
+        # With one factor for all, XLA would see that a sum of equal values needs no traffic.
         growth = self.group_size if self.op in ("psum", "psum_scatter") else 1
         factor = self.ranks.spread(lambda r: np.array(1 / growth, self.dtype))
 
@@ -139,7 +141,9 @@ class Chain:
         ]
 
 
-def median_seconds(ranks: Ranks, programs: list[Any], x: jax.Array, *others: jax.Array) -> list[float]:
+def median_seconds(
+    ranks: Ranks, programs: list[Any], x: jax.Array, *others: jax.Array
+) -> list[float]:
     """Each program takes `x` by donation and returns the next, as a decode loop does its state.
 
     A result at a new address would make XLA record its graph again in every run. The programs take

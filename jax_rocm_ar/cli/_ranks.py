@@ -68,11 +68,12 @@ class Ranks:
 
     def spread(self, value_of: Callable[[int], np.ndarray]) -> jax.Array:
         """An array whose row r, on rank r, is `value_of(r)`."""
-        return jax.make_array_from_callback(
-            (self.count, *value_of(0).shape),
-            NamedSharding(self.mesh, _BY_RANK),
-            lambda index: value_of(index[0].start)[None],
-        )
+
+        def row(index: Any) -> np.ndarray:
+            return value_of(index[0].start)[None]
+
+        shape = (self.count, *value_of(0).shape)
+        return jax.make_array_from_callback(shape, NamedSharding(self.mesh, _BY_RANK), row)
 
     def jit(self, body: Callable[..., Any], **options: Any) -> Any:
         """Runs `body` on every rank, with that rank's row of each argument and result."""

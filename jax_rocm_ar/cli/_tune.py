@@ -5,6 +5,7 @@ import itertools
 import math
 import os
 from pathlib import Path
+from unittest import mock
 
 import jax.numpy as jnp
 from jax import lax
@@ -77,8 +78,9 @@ def _measure(ranks: Ranks, op: str, group_size: int, size: int) -> tuple[int, di
 
 def run(arguments: argparse.Namespace) -> int:
     named = os.environ.get(tuning.VARIABLE, "")
-    os.environ[tuning.VARIABLE] = "none"  # A damaged table must not keep us from replacing it.
-    ranks = Ranks(arguments)
+    # A damaged table must not keep us from replacing it.
+    with mock.patch.dict(os.environ, {tuning.VARIABLE: "none"}):
+        ranks = Ranks(arguments)
     sizes = arguments.group_sizes or [n for n in range(2, MAX_RANKS + 1) if ranks.count % n == 0]
     if not sizes or any(ranks.count % n for n in sizes):
         raise UsageError(f"group sizes must be from 2 to 8, and divide the {ranks.count} devices.")

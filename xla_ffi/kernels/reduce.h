@@ -130,7 +130,7 @@ JRA_DEVICE Word Extreme(const Words& words, const Ordering& ordering) {
 // and the build is a tenth of the size.
 template <typename Words, typename Word = typename Words::Word>
 JRA_DEVICE Word Reduce(const Reduction& reduction, const Words& words) {
-  if (reduction.combiner == Combiner::kSumBf16) return SumHalves<Bf16Format>(words);
+  if (!JRA_RARELY(reduction.combiner != Combiner::kSumBf16)) return SumHalves<Bf16Format>(words);
   switch (reduction.combiner) {
     case Combiner::kSumF16:
       return SumHalves<F16Format>(words);

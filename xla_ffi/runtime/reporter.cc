@@ -58,7 +58,8 @@ std::string Reporter::Explain(Fault fault, uint32_t peer_signature, double timeo
       text << "could not be launched; the error that its process got says why.";
       break;
     case FaultKind::kMisplaced:
-      text << "was exported for the same devices in another order. Export it again for this mesh.";
+      text << "was traced or exported for the same devices in another order. Do that again, with "
+              "jax.set_mesh or this mesh.";
       break;
   }
   text << " Results since then are invalid; to recover, call jax_rocm_ar.shutdown() and init() in "

@@ -45,15 +45,15 @@ def groups_of(ctx: mlir.LoweringRuleContext, params: dict[str, Any]) -> tuple[tu
     return compat.partition_groups(ctx, axes_of(params), params.get("axis_index_groups"))
 
 
-def _devices(ctx: mlir.LoweringRuleContext, pinned: bool) -> list[jax.Device]:
+def _mesh(ctx: mlir.LoweringRuleContext) -> jax.sharding.Mesh:
     context = ctx.module_context.axis_context
     assert isinstance(context, mlir.SPMDAxisContext)
     mesh = context.mesh
-    if not isinstance(mesh, jax.sharding.Mesh) or (mesh is compat.context_mesh() and not pinned):
+    if not isinstance(mesh, jax.sharding.Mesh):
         raise Unsuitable("the mesh is abstract; give shard_map a Mesh, or trace under jax.set_mesh")
     if any(size > 1 and name not in context.manual_axes for name, size in mesh.shape.items()):
         raise Unsuitable("shard_map is manual over only some axes of the mesh")
-    return list(mesh.devices.flat)
+    return mesh
 
 
 def _platform(ctx: mlir.LoweringRuleContext) -> str:
@@ -82,7 +82,7 @@ class KernelCall:
     def emit(self, operands: Sequence[ir.Value], results: Sequence[ir.Type]) -> Sequence[ir.Value]:
         if self.attributes["partitions"]:
             operands = [*operands, stablehlo.partition_id()]
-        config = {
+        config: dict[str, ir.Attribute] = {
             name: ir.StringAttr.get(value)
             if isinstance(value, str)
             else ir.DenseI64ArrayAttr.get(value)
@@ -122,7 +122,8 @@ def plan_call(
         raise Unsuitable(discovery.DISABLED)
     if not isinstance(math.prod(collective.shape), int):
         raise Unsuitable("its shape is symbolic")
-    devices, platform = _devices(ctx, pinned), _platform(ctx)
+    mesh, platform = _mesh(ctx), _platform(ctx)
+    devices = list(mesh.devices.flat)
     ids = tuple(device.id for device in devices)
     if sorted(p for group in collective.groups for p in group) != list(range(len(ids))):
         raise Unsuitable("axis_index_groups does not hold every index once")
@@ -135,14 +136,17 @@ def plan_call(
 
     module = ctx.module_context.module
     program = ir.StringAttr(module.operation.attributes["sym_name"]).value
-    # Only an exported program can be handed its devices in another order.
-    exported = ctx.module_context.lowering_parameters.for_export
+    # An exported program can be handed its devices in another order, and so can one that JAX
+    # caches without them. Their calls check the order, at the cost of a second launch.
+    may_move = ctx.module_context.lowering_parameters.for_export or (
+        mesh is compat.context_mesh() and not pinned
+    )
     attributes = calls.attributes(
         collective,
         choice,
         description=f"{collective} over {', '.join(map(repr, axes))} at {origin.line}",
         site=(program, origin.line, _next_call_number(module)),
-        partitions=ids if exported else (),
+        partitions=ids if may_move else (),
         norm=norm,
     )
     return KernelCall(native.backend(platform).target_prefix + collective.op, attributes)

@@ -76,7 +76,7 @@ def _check_arguments(x: Any, residual: Any, weight: Any, eps: Any, quantize: Any
             "x and residual must have one shape [..., hidden], and weight the shape [hidden], with "
             f"hidden > 0; they have {x.shape}, {residual.shape} and {weight.shape}."
         )
-    if not isinstance(eps, numbers.Real) or not 0 <= eps < math.inf:
+    if not isinstance(eps, numbers.Real) or not 0 <= float(eps) < math.inf:
         raise ValueError(f"eps must be a Python number, 0 or more, not {eps!r}.")
     if quantize is not None and not any(jnp.dtype(name) == quantize for name in _FP8_DTYPES):
         raise ValueError(f"quantize must be None, {' or '.join(_FP8_DTYPES)}, not {quantize!r}.")

@@ -1,0 +1,131 @@
+"""doctor, soak and bench, and the example."""
+
+import json
+
+import jax
+import jax.numpy as jnp
+import pytest
+from support import TESTS, launch, python
+
+import jax_rocm_ar as jra
+from jax_rocm_ar.cli import _doctor, main
+
+ON_CPU = {"JAX_PLATFORMS": "cpu"}
+EXAMPLE = TESTS.parent / "examples" / "tensor_parallel.py"
+pytestmark = [pytest.mark.devices(2), pytest.mark.usefixtures("restarted")]
+
+
+def run(*arguments):
+    return main([*map(str, arguments), "--devices", "2"])
+
+
+def wrong_in_one_place(monkeypatch):
+    for name in ("psum", "pmax", "pmin", "all_gather", "psum_scatter", "all_to_all", "ppermute"):
+
+        def wrong(*args, right=getattr(jra, name), **kwargs):
+            result = right(*args, **kwargs)
+            bump = (jax.lax.axis_index("ranks") == 1).astype(result.dtype)
+            return jnp.ravel(result).at[-1].add(bump).reshape(result.shape)
+
+        monkeypatch.setattr(jra, name, wrong)
+
+
+def test_doctor_finds_all_well():
+    report = json.loads(python("-m", "jax_rocm_ar", "doctor", "--json", env=ON_CPU).stdout)
+    assert report["ok"]
+    passed = {row["check"] for row in report["findings"] if row["status"] == "ok"}
+    assert passed == set(_doctor._CHECKS)
+
+
+def test_doctor_fails_with_a_cure_for_each_finding():
+    settings = {**ON_CPU, "JAX_ROCM_AR_DISABLE": "1", "HSA_ENABLE_IPC_MODE_LEGACY": "[bold]0"}
+    result = python("-m", "jax_rocm_ar", "doctor", env=settings, check=False)
+    assert result.returncode == 1
+    assert (
+        "FAILED  environment  JAX_ROCM_AR_DISABLE" in result.stdout and "Unset it." in result.stdout
+    )
+    assert "HSA_ENABLE_IPC_MODE_LEGACY=[bold]0" in result.stdout
+
+
+def test_doctor_gives_up_on_a_check_that_hangs():
+    script = """
+import time
+from jax_rocm_ar.cli import _doctor, main
+_doctor._CHECKS["environment"] = lambda arguments: time.sleep(600)
+main(["doctor", "--json", "--timeout", "3"])
+"""
+    result = python("-c", script, env=ON_CPU, check=False)
+    last = json.loads(result.stdout)["findings"][-1]
+    assert (result.returncode, last["status"], last["detail"]) == (1, "FAILED", "no answer in 3 s")
+
+
+def test_doctor_sees_a_wrong_result(monkeypatch, capsys):
+    monkeypatch.setattr(_doctor, "_CHECKS", {"operations": _doctor._operations})
+    wrong_in_one_place(monkeypatch)
+    assert run("doctor") == 1
+    assert capsys.readouterr().out.count("wrong values") == 7
+
+
+def test_soak_passes_and_sees_a_wrong_result(monkeypatch, capsys):
+    arguments = ("soak", "--seconds", 0.1, "--programs", 1, "--max-size", "64K")
+    assert run(*arguments) == 0
+    assert "all correct" in capsys.readouterr().out
+    wrong_in_one_place(monkeypatch)
+    assert run(*arguments) == 1
+    assert "wrong values from" in capsys.readouterr().out
+
+
+def test_bench_writes_a_table_json_and_a_plot(tmp_path, capsys):
+    report, plot = tmp_path / "report.json", tmp_path / "plot.png"
+    assert (
+        run(
+            "bench", "--ops", "all", "--sizes", "1K", "--steps", 3, "--json", report, "--plot", plot
+        )
+        == 0
+    )
+    rows = json.loads(report.read_text())["results"]
+    assert len(rows) == capsys.readouterr().out.count("1 KiB") == 8
+    for row in rows:
+        assert row["algorithm"] in jra.algorithms(row["op"])
+        assert 0 < row["speedup"] <= row["lax_us"] / row["ours_us"]
+    assert plot.read_bytes().startswith(b"\x89PNG")
+
+
+def test_bench_refuses_to_time_a_wrong_result(monkeypatch, capsys):
+    wrong_in_one_place(monkeypatch)
+    assert run("bench", "--sizes", "1K", "--steps", 3) == 1
+    assert "differ from those of jax.lax" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["bench", "--sizes", "1 parsec"], "not a size such as"),
+        (["bench", "--sizes", "3G"], "up to 2G"),
+        (["bench", "--json", "/no/such/folder/x.json"], "name a file in an existing folder"),
+        (["bench", "--algorithm", "bulk"], "for psum is one of one_shot_packets"),
+        (["bench", "--plot", "/tmp/plot.txt"], "must end in .png"),
+        (["bench", "--devices", "99"], "there are only"),
+        (["soak", "--seconds", "nan"], "not a positive number of seconds"),
+        (["tune", "--devices", "2", "--group-sizes", "3"], "divide the 2 devices"),
+        (["launch", "-n", "0", "script.py"], "not a positive whole number"),
+    ],
+)
+def test_bad_arguments_name_the_cure(arguments, message, capsys):
+    try:
+        status = main(arguments)
+    except SystemExit as stop:
+        status = stop.code
+    assert status == 2 and message in capsys.readouterr().err
+
+
+def test_example_runs_with_no_arguments():
+    output = python(EXAMPLE, env=ON_CPU).stdout
+    assert "33 of a token's 33 collectives run on our kernels" in output
+    assert output.count("tokens/s") == 2 and "All 64 tokens equal" in output
+
+
+def test_example_runs_under_launch():
+    output = launch(3, EXAMPLE, "--layers", 2, "--tokens", 8).stdout
+    assert "5 of a token's 5 collectives run on our kernels" in output
+    assert "All 8 tokens equal" in output
