@@ -21,8 +21,9 @@ def run(*arguments):
 
 def wrong_in_one_place(monkeypatch):
     for name in ("psum", "pmax", "pmin", "all_gather", "psum_scatter", "all_to_all", "ppermute"):
+        right = getattr(jra, name)
 
-        def wrong(*args, right=getattr(jra, name), **kwargs):
+        def wrong(*args, right=right, **kwargs):
             result = right(*args, **kwargs)
             bump = (jax.lax.axis_index("ranks") == 1).astype(result.dtype)
             return jnp.ravel(result).at[-1].add(bump).reshape(result.shape)
