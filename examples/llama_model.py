@@ -106,11 +106,16 @@ def _rotate(x: jax.Array, angles: jax.Array) -> jax.Array:
     return jnp.concatenate(halves, axis=-1).astype(x.dtype)
 
 
+def _linear(x: jax.Array, matrix: jax.Array) -> jax.Array:
+    """With `x @ matrix.T`, XLA's CPU backend would read the matrix across its rows."""
+    return jnp.einsum("bi,oi->bo", x, matrix)
+
+
 def _attention(
     config: Config, layer: Weights, x: jax.Array, cache: Any, position: jax.Array
 ) -> tuple[jax.Array, Any]:
     batch, group = len(x), config.group
-    qkv = (x @ layer["qkv"].T).reshape(batch, -1, group + 2, config.head_dim)
+    qkv = _linear(x, layer["qkv"]).reshape(batch, -1, group + 2, config.head_dim)
     rotated = _rotate(qkv[:, :, :-1], position * _rope_frequencies(config))
     keys, values = (
         lax.dynamic_update_slice_in_dim(past, new, position, axis=2, allow_negative_indices=False)
@@ -120,12 +125,12 @@ def _attention(
     scores = jnp.where(jnp.arange(keys.shape[2]) <= position, scores, -jnp.inf)
     shares = jax.nn.softmax(scores / math.sqrt(config.head_dim)).astype(x.dtype)
     mixed = jnp.einsum("bhgt,bhtd->bhgd", shares, values)
-    return mixed.reshape(batch, -1) @ layer["out"].T, (keys, values)
+    return _linear(mixed.reshape(batch, -1), layer["out"]), (keys, values)
 
 
 def _feed_forward(layer: Weights, x: jax.Array) -> jax.Array:
-    both = (x @ layer["gate_up"].T).reshape(len(x), -1, 2)
-    return (jax.nn.silu(both[..., 0]) * both[..., 1]) @ layer["down"].T
+    both = _linear(x, layer["gate_up"]).reshape(len(x), -1, 2)
+    return _linear(jax.nn.silu(both[..., 0]) * both[..., 1], layer["down"])
 
 
 def _rms_norm(x: jax.Array, weight: jax.Array, eps: float) -> jax.Array:
@@ -153,7 +158,7 @@ def _step(config: Config, fused: bool, weights: Weights, state: State) -> State:
         x, residual = add_and_norm(_feed_forward(layer, x), residual, next_norm)
         cache.append(present)
 
-    logits = x @ weights["head"].T
+    logits = _linear(x, weights["head"])
     if fused:
         logits = jra.all_gather(logits, AXIS, axis=1, tiled=True, to="invarying")
     is_real = jnp.arange(logits.shape[1]) < config.vocabulary
