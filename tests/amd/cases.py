@@ -19,7 +19,6 @@ from support import (
 
 import jax_rocm_ar as jra
 
-# A new kernel joins here. test_kernels.py fails until every kernel of the build has a case.
 KERNELS = {
     "psum": "AllReduce",
     "pmax": "AllReduce",
@@ -139,6 +138,27 @@ class NormCase(Case):
         assert (error <= half_step + 2e-6 * np.abs(exact)).all()
 
 
+GROUPS = [(2, False), (3, False), (4, False), (8, False), (8, True)]
+
+
+def small_cases(*ops):
+    return [
+        Case(op, algorithm, ranks, "bfloat16", (3, 173) if ragged else (3, 176), ragged)
+        for op in ops
+        for algorithm in jra.algorithms(op)
+        for ranks, ragged in GROUPS
+    ]
+
+
+NORM_CASES = [
+    NormCase("psum_rms_norm", algorithm, ranks, "bfloat16", (4, 173 if ragged else 192), ragged)
+    for algorithm in jra.algorithms("psum_rms_norm")
+    for ranks, ragged in GROUPS
+]
+# A new kernel joins here. test_kernels.py fails until every kernel of the build has a case.
+CASES = small_cases("psum", "all_gather", "psum_scatter", "all_to_all", "ppermute") + NORM_CASES
+
+
 def _extreme(x, largest):
     """The first NaN wins, and -0 is less than +0."""
 
@@ -165,6 +185,10 @@ def lengthened(hip, case):
     return dataclasses.replace(case, shard=(rows, case.shard[1]))
 
 
+def calls_of(cases):
+    return lambda inputs: [case.call(x) for case, x in zip(cases, inputs, strict=True)]
+
+
 def check(hip, cases, seeds):
     """Runs the cases as one program, once for each seed. Returns the last run's launches."""
     jra.init(timeout=100)
@@ -173,9 +197,7 @@ def check(hip, cases, seeds):
     compiled = None
     for seed in seeds:
         inputs = [case.inputs(1000 * seed + index) for index, case in enumerate(cases)]
-        compiled = compiled or ranks.compile(
-            lambda xs: [case.call(x) for case, x in zip(cases, xs, strict=True)], inputs
-        )
+        compiled = compiled or ranks.compile(calls_of(cases), inputs)
         hip.seed(seed, local_devices, len(cases))
         results, launches = hip.run(compiled, ranks.put(inputs))
         expected_kernels = [case.kernel for case in cases] * local_devices

@@ -2,15 +2,17 @@
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 from jax import lax
-from support import Ranks, small_integers, with_algorithm
+from support import Ranks, local, small_integers, with_algorithm
 
 import jax_rocm_ar as jra
-from amd.cases import Case, check
+from amd.cases import CASES, Case, calls_of, check
 from amd.machine_code.rules import ARCHITECTURES
+from amd.stand_in.library import HOST
 
-ELEMENTS = 2048  # Enough for two blocks.
+ELEMENTS = 4096  # Enough for two blocks.
 
 
 def run_until_fault(hip, ranks, body, timeout):
@@ -21,7 +23,7 @@ def run_until_fault(hip, ranks, body, timeout):
     hip.take_launches()
     with pytest.raises(jax.errors.JaxRuntimeError) as raised:
         jax.block_until_ready(compiled(ranks.put(x)))
-    assert {launch.blocks for launch in hip.take_launches()} == {2}
+    assert {launch.blocks for launch in hip.take_launches() if "Reduce" in launch.kernel} == {2}
     with pytest.raises(jra.CollectiveError):
         jra.check()
     return str(raised.value)
@@ -42,12 +44,16 @@ def meet_another_call(hip, count, algorithm):
     return message
 
 
-def wait_in_vain(hip, count, algorithm):
-    def body(x):
-        call = lambda x: with_algorithm(algorithm, jra.psum, x, "x")  # noqa: E731
-        return lax.cond(lax.axis_index("x") == 1, jnp.negative, call, x)
+def without_rank_1(algorithm):
+    def call(x):
+        return with_algorithm(algorithm, jra.psum, x, "x")
 
-    message = run_until_fault(hip, Ranks(jax.devices()[:count]), body, timeout=0.2)
+    return lambda x: lax.cond(lax.axis_index("x") == 1, jnp.negative, call, x)
+
+
+def wait_in_vain(hip, count, algorithm):
+    ranks = Ranks(jax.devices()[:count])
+    message = run_until_fault(hip, ranks, without_rank_1(algorithm), timeout=0.2)
     recover(hip, count, algorithm)
     return message
 
@@ -64,3 +70,29 @@ def test_faults_are_reported_and_init_recovers(shared_host, architecture, count,
     assert "waited" not in message
     [message] = three.run(wait_in_vain, count, algorithm)
     assert "waited 0.2 s for rank 1 (process 0, GPU 0000:a1:00.0)" in message
+
+
+def fill_results(hip):
+    """With the fault's record kept from the host, a call returns its result as on a GPU."""
+    for gpu in hip.gpus:
+        hip.api.StandInDropWrites(gpu, HOST)
+    jra.init(timeout=0.2)
+    everyone = Ranks(jax.devices())
+    x = small_integers((everyone.count, ELEMENTS))
+    total = local(everyone.run(without_rank_1("one_shot_packets"), x, check_vma=False))
+    assert np.isnan(np.delete(total, 1, axis=0)).all()
+    with pytest.raises(jra.CollectiveError, match=r"waited 0.2 s for rank 1"):
+        jra.check()
+
+    for count in sorted({case.ranks for case in CASES}):
+        cases = [case for case in CASES if case.ranks == count]
+        ranks, inputs = Ranks(jax.devices()[:count]), [case.inputs(0) for case in cases]
+        results, launches = hip.run(ranks.compile(calls_of(cases), inputs), ranks.put(inputs))
+        assert {launch.kernel for launch in launches} == {case.kernel for case in cases}
+        for case, result in zip(cases, results, strict=True):
+            assert all(np.isnan(local(part)).all() for part in jax.tree.leaves(result)), case
+
+
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+def test_after_a_fault_every_kernel_fills_its_result_with_nan(host, architecture):
+    host([list(range(8))], architecture=architecture).run(fill_results)

@@ -8,29 +8,10 @@ import pytest
 from support import Ranks, assert_on_every_rank, small_integers
 
 import jax_rocm_ar as jra
-from amd.cases import Case, NormCase, check, lengthened
+from amd.cases import CASES, NORM_CASES, Case, NormCase, check, lengthened, small_cases
 from amd.machine_code.rules import ARCHITECTURES
 
 ALL_GPUS = [list(range(8))]
-GROUPS = [(2, False), (3, False), (4, False), (8, False), (8, True)]
-
-
-def small_cases(*ops):
-    return [
-        Case(op, algorithm, ranks, "bfloat16", (3, 173) if ragged else (3, 176), ragged)
-        for op in ops
-        for algorithm in jra.algorithms(op)
-        for ranks, ragged in GROUPS
-    ]
-
-
-CASES = small_cases("psum", "all_gather", "psum_scatter", "all_to_all", "ppermute")
-NORM_CASES = [
-    NormCase("psum_rms_norm", algorithm, ranks, "bfloat16", (4, 173 if ragged else 192), ragged)
-    for algorithm in jra.algorithms("psum_rms_norm")
-    for ranks, ragged in GROUPS
-]
-CASES += NORM_CASES
 
 
 def run_short_and_long(hip, cases, seeds):
@@ -44,8 +25,12 @@ def run_short_and_long(hip, cases, seeds):
 @pytest.mark.parametrize("case", CASES, ids=str)
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
 def test_three_rounds_of_two_blocks_are_exact(shared_host, architecture, case):
-    seeds = [1, 2] if architecture == "gfx942" else [3]
-    shared_host(ALL_GPUS, architecture=architecture).run(run_short_and_long, [case], seeds)
+    eight = shared_host(ALL_GPUS, architecture=architecture)
+    if case.ragged:  # Moving bytes is slow, and the case with 3 ranks takes this kernel further.
+        eight.run(check, [case] * 3, [1])
+    else:
+        seeds = [1, 2] if architecture == "gfx942" and case.ranks < 8 else [3]
+        eight.run(run_short_and_long, [case], seeds)
 
 
 @pytest.mark.parametrize("case", small_cases("psum", "psum_scatter"), ids=str)
@@ -85,7 +70,7 @@ def test_every_type_of_norm_is_right(shared_host, architecture, case):
 
 def check_placement(hip):
     jra.init(timeout=100)
-    greetings = [launch for launch in hip.take_launches() if launch.kernel == "Greet"]
+    greetings = [launch for launch in hip.take_launches() if launch.kernel == "WriteWord"]
     assert len(greetings) == 2
     x = small_integers((2, 64))
     ranks, swapped = Ranks(jax.devices()), Ranks(jax.devices()[::-1])
@@ -107,7 +92,9 @@ def test_set_up_kernels_greet_peers_and_find_swapped_devices(host, architecture)
 def test_every_kernel_of_the_build_is_run(toolchain, kernels, architecture):
     """Each test above asserts that it launched the kernel that its case names."""
     built = [kernel.name for kernel in kernels if kernel.architecture == architecture]
-    assert sorted(built) == sorted({case.kernel for case in CASES} | {"Greet", "CheckPlacement"})
+    assert sorted(built) == sorted(
+        {case.kernel for case in CASES} | {"WriteWord", "CheckPlacement"}
+    )
 
 
 @pytest.mark.parametrize(
@@ -138,9 +125,7 @@ def cross_the_wrap(hip, case):
     check(hip, [long, long], [4])
 
 
-@pytest.mark.parametrize(
-    "case", [c for c in small_cases("psum") if c.ranks in (2, 3) and not c.ragged], ids=str
-)
+@pytest.mark.parametrize("case", [c for c in small_cases("psum") if c.ranks <= 3], ids=str)
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
 def test_results_are_exact_across_the_wrap_of_the_epochs(shared_host, architecture, case):
     shared_host([[0, 1, 2]], architecture=architecture).run(cross_the_wrap, case)

@@ -87,6 +87,7 @@ def link_by_pcie(hip, gpu, peer):
 def test_the_slowest_link_of_the_groups_chooses_the_table(host):
     four = host([[0, 1, 2, 3]])
     four.run(link_by_pcie, 0, 2)
+    assert four.run(start) == [[]]
     [(within, _)] = four.run(sum_over, [[0, 1], [2, 3]])
     [(across, _)] = four.run(sum_over, [[0, 2], [1, 3]])
     assert "the xgmi table" in within.reason

@@ -28,7 +28,7 @@ def allocate(hip, device, flags=UNCACHED):
     return pointer
 
 
-def greet(hip, symbol, address, *, stream=None, load=True):
+def write_word(hip, symbol, address, *, stream=None, load=True):
     """Launches, on device 0, the kernel that writes one word."""
     entry = ctypes.c_void_p(hip.api.StandInEntry(symbol.encode()))
     hip.api.hipSetDevice(0)
@@ -46,7 +46,7 @@ def write_to_a_peer(hip, symbol, flags=UNCACHED, enable=True, offset=0):
     hip.api.hipSetDevice(0)
     if enable:
         hip.api.hipDeviceEnablePeerAccess(1, 0)
-    return greet(hip, symbol, address) or ctypes.c_uint64.from_address(address).value - 42
+    return write_word(hip, symbol, address) or ctypes.c_uint64.from_address(address).value - 42
 
 
 def write_without_peer_access(hip, symbol):
@@ -64,16 +64,16 @@ def write_past_the_end(hip, symbol):
 def write_to_freed_memory(hip, symbol):
     pointer = allocate(hip, 0)
     hip.api.hipFree(pointer)
-    return greet(hip, symbol, pointer.value)
+    return write_word(hip, symbol, pointer.value)
 
 
 def launch_on_the_wrong_device(hip, symbol):
     pointer = allocate(hip, 1)
-    return greet(hip, symbol, pointer.value, stream=hip.new_stream())
+    return write_word(hip, symbol, pointer.value, stream=hip.new_stream())
 
 
 def launch_before_loading(hip, symbol):
-    return greet(hip, symbol, allocate(hip, 0).value, load=False)
+    return write_word(hip, symbol, allocate(hip, 0).value, load=False)
 
 
 def open_own_handle(hip, symbol):
@@ -104,17 +104,17 @@ def attempt(hip, action, symbol):
 
 
 @pytest.fixture
-def greet_symbol(kernels):
-    return next(kernel.symbol for kernel in kernels if kernel.name == "Greet")
+def write_symbol(kernels):
+    return next(kernel.symbol for kernel in kernels if kernel.name == "WriteWord")
 
 
-def test_a_proper_write_to_a_peer_arrives(host, greet_symbol):
-    assert host([[0, 1]]).run(attempt, write_to_a_peer, greet_symbol) == [(0, [])]
+def test_a_proper_write_to_a_peer_arrives(host, write_symbol):
+    assert host([[0, 1]]).run(attempt, write_to_a_peer, write_symbol) == [(0, [])]
 
 
 @pytest.mark.parametrize("misuse", MISUSES, ids=lambda misuse: misuse.__name__)
-def test_misuse_fails_and_is_reported(host, greet_symbol, misuse):
-    [(failed, [violation])] = host([[0, 1]]).run(attempt, misuse, greet_symbol)
+def test_misuse_fails_and_is_reported(host, write_symbol, misuse):
+    [(failed, [violation])] = host([[0, 1]]).run(attempt, misuse, write_symbol)
     assert failed
     assert MISUSES[misuse] in violation
 

@@ -19,7 +19,7 @@ MAX_PEERS = 7
 MAX_REGISTERS = 512 // (MAX_THREADS // 64 // 4)
 MAX_LDS_BYTES = 64 << 10
 # All other kernels must wait for their peers.
-SET_UP_KERNELS = ("Greet", "CheckPlacement")
+SET_UP_KERNELS = ("WriteWord", "CheckPlacement")
 
 
 class Anatomy:

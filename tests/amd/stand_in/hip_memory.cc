@@ -33,7 +33,8 @@ hipError_t Allocate(Process& process, void** pointer, size_t bytes, Allocation::
   process.RequireNoCapture();
   const int gpu = process.CurrentGpu(), descriptor = memfd_create("stand-in", MFD_CLOEXEC);
   if (ftruncate(descriptor, bytes) != 0) return hipErrorOutOfMemory;
-  *pointer = Map(process, descriptor, {kind, bytes, gpu, gpu, descriptor});
+  const bool pinned = kind == Allocation::kCoherentHost || kind == Allocation::kCachedHost;
+  *pointer = Map(process, descriptor, {kind, bytes, pinned ? kHost : gpu, gpu, descriptor});
   std::memset(*pointer, 0xa5, std::min<size_t>(bytes, 1 << 20));  // HIP does not zero it.
   return hipSuccess;
 }

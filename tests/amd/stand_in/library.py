@@ -12,6 +12,7 @@ import jax
 from amd.machine_code.kernels import readable_name
 from jax_rocm_ar._src import native
 
+HOST = -1  # in place of a GPU
 OUT_OF_MEMORY = 2
 INVALID_VALUE = 1
 

@@ -12,12 +12,14 @@ namespace stand_in {
 
 using GpuPair = std::pair<int, int>;
 
+inline constexpr int kHost = -1;
+
 struct Allocation {
   enum Kind { kUncached, kCached, kCoherentHost, kCachedHost, kFreed };
 
   Kind kind;
   size_t bytes;
-  int owner;       // whose memory it is
+  int owner;       // whose memory it is: a gpu, or kHost
   int mapper;      // which gpu it was allocated or opened on in this process
   int descriptor;  // of its memfd, or -1 if it is another process's
 };
