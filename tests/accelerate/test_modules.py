@@ -19,9 +19,9 @@ REDUCERS = "".join(
 )
 
 
-def rewrite(body, *, before="", x="f32[4,6]", fallback="auto", devices=tuple(range(8))):
+def rewrite(body, *, head="", before="", x="f32[4,6]", fallback="auto", devices=tuple(range(8))):
     """The rewritten module as XLA prints it, or None. The body has `x`, and ends in its root."""
-    text = f"HloModule m\n{REDUCERS}{before}\nENTRY main {{\nx = {x} parameter(0)\n{body}\n}}"
+    text = f"HloModule m{head}\n{REDUCERS}{before}\nENTRY main {{\nx = {x} parameter(0)\n{body}\n}}"
     module = schema.Module.FromString(
         xla_client.hlo.hlo_module_from_text(text).as_serialized_hlo_module_proto()
     )
@@ -123,6 +123,13 @@ def test_a_sum_that_is_sliced_otherwise_or_also_used_whole_stays_a_sum():
     piece = "y = f32[4,3] dynamic-slice(sum, zero, start)"
     both = "ROOT both = (f32[4,3], f32[4,6]) tuple(y, sum)"
     assert targets(sliced_sum("{0,1,1,0,0,1,0,1}", piece, both)) == ["psum"]
+
+
+def test_the_layouts_asked_of_arguments_and_results_are_written_into_the_instructions():
+    head = ", entry_computation_layout={(f32[4,6]{0,1})->f32[4,6]{0,1:S(5)}}"
+    text = rewrite(f"ROOT y = f32[4,6] all-reduce(x), {SUM}", head=head)
+    assert "%x = f32[4,6]{0,1} parameter(0)" in text
+    assert re.search(r"ROOT \S+ = f32\[4,6\]{0,1:S\(5\)} copy", text)
 
 
 def test_control_edges_pass_to_the_call():

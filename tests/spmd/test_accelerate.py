@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.experimental.layout import Format, Layout
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 from support import assert_on_every_rank, assert_rows, random_values, rank_order_sum, small_integers
@@ -87,6 +88,17 @@ def test_loops_and_conditionals_sum_bfloat16_in_rank_order(some_ranks):
     compiled, _ = on_kernels(some_ranks.map(body), some_ranks.put(xs))
     expected = [rank_order_sum(xs[:, i]) if i % 2 else xs[:, i].max(0) for i in range(4)]
     assert_on_every_rank(compiled(some_ranks.put(xs)), np.stack(expected))
+
+
+def test_arguments_and_results_keep_their_layouts(some_ranks):
+    def column_major(*spec):
+        return Format(Layout((1, 0)), NamedSharding(some_ranks.mesh, P(*spec)))
+
+    x = small_integers((3 * some_ranks.count, 5))
+    turned = jax.jit(lambda x: x + 1, out_shardings=column_major("x"))(some_ranks.put(x))
+    compiled, _ = on_kernels(lambda x: 2 * x, turned, out_shardings=column_major())
+    assert (result := compiled(turned)).format.layout.major_to_minor == (1, 0)
+    assert_rows(result, 2 * (x + 1))
 
 
 def test_a_donated_argument_is_updated_in_place_or_the_user_is_told(some_ranks, recwarn):

@@ -219,3 +219,27 @@ def editors(module: Any) -> Iterator[Editor]:
     ids = (i.id & 0xFFFFFFFF for c in module.computations for i in c.instructions)
     numbers = itertools.count(max(ids) + 1)
     return (Editor(computation, numbers) for computation in module.computations)
+
+
+def spell_out_entry_layouts(module: Any) -> None:
+    """XLA takes a returned module's layouts for arguments and results from its instructions.
+
+    Before layouts are assigned, those have the default, whatever the user has asked for.
+    """
+    editor = next(e for e in editors(module) if e.computation.id == module.entry_computation_id)
+    entry, wanted = editor.computation, module.host_program_shape
+    for instruction in entry.instructions:
+        if instruction.opcode == "parameter":
+            instruction.shape.CopyFrom(wanted.parameters[instruction.parameter_number])
+    root = next(
+        instruction for instruction in entry.instructions if instruction.id == entry.root_id
+    )
+    if root.opcode == "tuple":
+        root.shape.CopyFrom(wanted.result)
+    elif root.shape.element_type == TUPLE:
+        entry.root_id = editor.assemble(wanted.result, iter(editor.leaves(root))).id
+    elif (
+        major_to_minor(root.shape) != major_to_minor(wanted.result)
+        or root.shape.layout.memory_space != wanted.result.layout.memory_space
+    ):
+        entry.root_id = editor.add("copy", wanted.result, [root]).id

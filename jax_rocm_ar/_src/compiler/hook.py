@@ -43,6 +43,8 @@ def rewrite(platform: str, serialized: bytes) -> bytes | None:
         return None
     _warn_if_donation_is_lost(module)
     hlo.spell_out_source_lines(module)
+    if platform != "cpu":
+        hlo.spell_out_entry_layouts(module)
     return module.SerializeToString()
 
 
