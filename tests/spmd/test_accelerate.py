@@ -97,7 +97,8 @@ def test_arguments_and_results_keep_their_layouts(some_ranks):
     x = small_integers((3 * some_ranks.count, 5))
     turned = jax.jit(lambda x: x + 1, out_shardings=column_major("x"))(some_ranks.put(x))
     compiled, _ = on_kernels(lambda x: 2 * x, turned, out_shardings=column_major())
-    assert (result := compiled(turned)).format.layout.major_to_minor == (1, 0)
+    result = compiled(turned)
+    assert result.format.layout.major_to_minor == (1, 0)
     assert_rows(result, 2 * (x + 1))
 
 
@@ -106,7 +107,8 @@ def test_a_donated_argument_is_updated_in_place_or_the_user_is_told(some_ranks, 
         return cache.at[:, 3].set(x.sum(0))
 
     x = small_integers((some_ranks.count, some_ranks.count))
-    cache = sharded(some_ranks, np.zeros((some_ranks.count, 4096), np.float32), "x")
+    # Computed, because on the CPU an array from NumPy may borrow memory that it cannot donate.
+    cache = 0 * some_ranks.put(np.ones((some_ranks.count, 4096), np.float32))
     addresses = [shard.data.unsafe_buffer_pointer() for shard in cache.addressable_shards]
     compiled, _ = on_kernels(f, cache, some_ranks.put(x), donate_argnums=0)
     result = compiled(cache, some_ranks.put(x))
