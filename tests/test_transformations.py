@@ -93,7 +93,8 @@ def test_outside_shard_map(four, x, check_vma):
         return jax.vjp(loss, x)[1](x[:, 0, 0]), jax.vmap(f, 1, 1)(jnp.stack([x, 2 * x], 1))
 
     ours, theirs = (jax.jit(functools.partial(program, library)) for library in (jra, lax))
-    assert "jax.lax" not in {record.algorithm for record in jra.explain(ours, four.put(x))}
+    left = {r.op for r in jra.explain(ours, four.put(x)) if r.algorithm == "jax.lax"}
+    assert left == ({"psum"} if check_vma else set())  # from JAX's casts of replicated results
     jax.tree.map(np.testing.assert_array_equal, ours(four.put(x)), theirs(four.put(x)))
 
 

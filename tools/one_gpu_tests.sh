@@ -12,6 +12,8 @@ cmake --build "$build" --target ranks_test_cuda --parallel "$(nproc)"
 timeout 120 "$build/ranks_test_cuda"
 timeout 300 compute-sanitizer --tool memcheck --error-exitcode 1 "$build/ranks_test_cuda" 1
 
+# Some tests run NCCL beside our kernels, and on one GPU all blocks of both must fit together.
+export NCCL_MAX_CTAS=2
 launch() {
   timeout 600 jax-rocm-ar launch --share-gpu -n "$@"
 }

@@ -101,7 +101,9 @@ class Chain:
         def count_errors(first: jax.Array) -> jax.Array:
             def step(index: jax.Array, carry: Any) -> Any:
                 x, errors = carry
-                ours, theirs = (self._collective(c, x) for c in (contender.library, lax))
+                ours = self._collective(contender.library, x)
+                # In turn: on a shared GPU, each could hold the units that the other needs.
+                theirs = self._collective(lax, jnp.where(jnp.isinf(ours[0]), 0, x))
                 mixed = theirs.astype(jnp.int32) + first.astype(jnp.int32) * (index + 1) + index
                 return (mixed % _MODULUS).astype(x.dtype), errors + jnp.sum(ours != theirs)
 

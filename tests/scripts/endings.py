@@ -56,6 +56,9 @@ def one_is_killed():
 
 
 def interrupted():
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores SIGINT.
+    jra.shutdown()
+    jra.init()
     program = ranks.compile(
         lambda x: lax.cond(lax.axis_index("x") == 0, lambda: jra.psum(x, "x") + x, lambda: x), ones
     )

@@ -98,8 +98,9 @@ class Chunk {
       Round<Transport, Fit> round(channels_);
       const auto input = buffers_.Input();
       const auto output = buffers_.Output();
-      Batches<kRowsInFlight, Row>(
-          count_,
+      Row rows[kRowsInFlight];
+      Batches(
+          rows, count_,
           [&](uint32_t index, Row& row) JRA_LAMBDA {
             if constexpr (kOwn) row.own = input.Load(round.group().rank, first_ + index);
             round.Receive(peers, index, row.peers);
@@ -118,7 +119,8 @@ class Chunk {
     if constexpr (platform::kIsGpu && !Fit::kRagged) {
       EagerBatches<kBatch, Item>(count_, load, use);
     } else {
-      Batches<kBatch, Item>(count_, load, use);
+      Item items[kBatch];
+      Batches(items, count_, load, use);
     }
   }
 

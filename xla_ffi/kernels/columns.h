@@ -35,13 +35,12 @@ class Columns {
   // The bits in memory. Apart from Widen, so that several loads can be in flight.
   using Raw = Word<4 * kNormColumns>;
 
+  // Two loads whatever the type. A choice of widths would make each wait for the one before.
   JRA_DEVICE Raw Load(uint32_t index) const {
-    if (element_ == Element::kF32) return Access<Raw>().Load(0, index);
-    const Halves halves = Access<Halves>().Load(0, index);
-    Raw raw = {};
-    JRA_UNROLL
-    for (uint32_t lane = 0; lane < Halves::kLanes; ++lane) raw.lanes[lane] = halves.lanes[lane];
-    return raw;
+    const uint32_t is_wide = element_ == Element::kF32;
+    const Halves parts[] = {Access<Halves>().Load(0, index << is_wide),
+                            Access<Halves>().Load(0, (index << is_wide) + is_wide)};
+    return platform::BitCast<Raw>(parts);
   }
 
   JRA_DEVICE void Store(uint32_t index, const Raw& raw) const {

@@ -15,13 +15,13 @@ JRA_DEVICE void ForBatch(uint32_t start, uint32_t count, Item (&items)[kBatch], 
   }
 }
 
-// Loads kBatch items before it uses the first, to keep more memory traffic in flight.
+// Loads kBatch items before it uses the first, to keep more memory traffic in flight. The last
+// batch stays in `items`.
 template <uint32_t kBatch, typename Item, typename Load, typename Use>
-JRA_DEVICE void Batches(uint32_t count, Load load, Use use) {
+JRA_DEVICE void Batches(Item (&items)[kBatch], uint32_t count, Load load, Use use) {
   JRA_NO_UNROLL
   for (uint32_t start = platform::Recompute(platform::ThreadIndex()); start < count;
        start += kBatch * platform::ThreadCount()) {
-    Item items[kBatch];
     ForBatch(start, count, items, load);
     ForBatch(start, count, items, use);
   }

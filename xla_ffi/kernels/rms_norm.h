@@ -45,9 +45,10 @@ struct WithRmsNorm {
                                     arguments.shard_words);
     JRA_NO_UNROLL
     for (uint32_t row = 0; row < RowCount(platform::Reread(arguments)); ++row) {
-      const Moments own = AddResidual(platform::Reread(arguments), row, channels.failed());
+      Loaded last[kInFlight];
+      const Moments own = AddResidual(platform::Reread(arguments), row, channels.failed(), last);
       const Moments total = AcrossRow(channels, team, own, row);
-      Normalise(platform::Reread(arguments), row, total);
+      Normalise(platform::Reread(arguments), row, total, last);
     }
     channels.Close();
   }
@@ -55,6 +56,11 @@ struct WithRmsNorm {
  private:
   static constexpr uint32_t kInFlight = platform::kIsGpu && !Fit::kRagged ? 2 : 1;
   static constexpr uint32_t kNan = 0x7fc00000;
+
+  struct Loaded {
+    Raw sum, residual, weight;
+  };
+  using Batch = Loaded[kInFlight];
 
   static JRA_DEVICE uint32_t FirstRow(const Arguments& arguments) {
     return (platform::BlockIndex() >> arguments.team_shift) * arguments.block_rows;
@@ -99,19 +105,17 @@ struct WithRmsNorm {
   }
 
   // After a fault the sum is NaN, and so every result is.
-  static JRA_DEVICE Moments AddResidual(const Arguments& arguments, uint32_t row, bool failed) {
+  static JRA_DEVICE Moments AddResidual(const Arguments& arguments, uint32_t row, bool failed,
+                                        Batch& batch) {
     const Columns sums = RowOf(arguments, arguments.new_residual, arguments.element, row);
     const Columns residuals = RowOf(arguments, arguments.residual, arguments.element, row);
     const Columns weights = Weights(arguments);
-    struct Loaded {
-      Raw sum, residual, weight;
-    };
     Floats squares = {}, peaks = {};
-    Batches<kInFlight, Loaded>(
-        Steps(arguments),
+    Batches(
+        batch, Steps(arguments),
         [&](uint32_t index, Loaded& loaded)
             JRA_LAMBDA { loaded = {sums.Load(index), residuals.Load(index), weights.Load(index)}; },
-        [&](uint32_t index, const Loaded& loaded) JRA_LAMBDA {
+        [&](uint32_t index, Loaded& loaded) JRA_LAMBDA {
           Floats values = sums.Widen(loaded.sum);
           const Floats residual = residuals.Widen(loaded.residual);
           JRA_UNROLL
@@ -119,9 +123,9 @@ struct WithRmsNorm {
             values.at[i] =
                 failed ? platform::BitCast<float>(uint32_t{kNan}) : values.at[i] + residual.at[i];
           }
-          const Raw rounded = sums.Narrow(values);
-          sums.Store(index, rounded);
-          values = sums.Widen(rounded);
+          loaded.sum = sums.Narrow(values);
+          sums.Store(index, loaded.sum);
+          values = sums.Widen(loaded.sum);
           const Floats weight = weights.Widen(loaded.weight);
           JRA_UNROLL
           for (uint32_t i = 0; i < kNormColumns; ++i) {
@@ -166,8 +170,9 @@ struct WithRmsNorm {
     return Total(of_members, team.size());
   }
 
-  // Each thread reads the columns that it wrote in AddResidual.
-  static JRA_DEVICE void Normalise(const Arguments& arguments, uint32_t row, Moments moments) {
+  // Each thread takes the columns that it had in AddResidual; a single batch is still at hand.
+  static JRA_DEVICE void Normalise(const Arguments& arguments, uint32_t row, Moments moments,
+                                   Batch& batch) {
     const float mean =
         moments.squares / static_cast<float>(arguments.columns << arguments.team_shift);
     float factor = 1 / __builtin_sqrtf(mean + arguments.epsilon);
@@ -186,13 +191,12 @@ struct WithRmsNorm {
     const Columns sums = RowOf(arguments, arguments.new_residual, arguments.element, row);
     const Columns normed = RowOf(arguments, arguments.normed, arguments.normed_element, row);
     const Columns weights = Weights(arguments);
-    struct Loaded {
-      Raw sum, weight;
-    };
-    Batches<kInFlight, Loaded>(
-        Steps(arguments),
-        [&](uint32_t index, Loaded& loaded)
-            JRA_LAMBDA { loaded = {sums.Load(index), weights.Load(index)}; },
+    const bool is_held = Steps(arguments) <= kInFlight * platform::ThreadCount();
+    Batches(
+        batch, Steps(arguments),
+        [&](uint32_t index, Loaded& loaded) JRA_LAMBDA {
+          if (!is_held) loaded = {sums.Load(index), {}, weights.Load(index)};
+        },
         [&](uint32_t index, const Loaded& loaded) JRA_LAMBDA {
           Floats values = sums.Widen(loaded.sum);
           const Floats weight = weights.Widen(loaded.weight);

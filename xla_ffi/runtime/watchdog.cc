@@ -20,19 +20,16 @@ void CountInterrupt(int signal) {
 }
 
 // Python runs its handlers between bytecodes, so never while its main thread waits for a kernel.
-// Ours goes in front of its own, once: a handler that the user installs later replaces both.
+// Ours goes in front of its own. A handler that the user installs later replaces both.
 void WatchInterrupts() {
-  static const bool installed = [] {
-    if (sigaction(SIGINT, nullptr, &python_action) != 0) return false;
-    if (python_action.sa_flags & SA_SIGINFO || python_action.sa_handler == SIG_DFL ||
-        python_action.sa_handler == SIG_IGN) {
-      return false;
-    }
-    struct sigaction action = python_action;
-    action.sa_handler = CountInterrupt;
-    return sigaction(SIGINT, &action, nullptr) == 0;
-  }();
-  static_cast<void>(installed);
+  struct sigaction action;
+  if (sigaction(SIGINT, nullptr, &action) != 0 || action.sa_flags & SA_SIGINFO) return;
+  for (const auto handler : {SIG_DFL, SIG_IGN, &CountInterrupt}) {
+    if (action.sa_handler == handler) return;
+  }
+  python_action = action;
+  action.sa_handler = CountInterrupt;
+  sigaction(SIGINT, &action, nullptr);
 }
 
 }  // namespace
