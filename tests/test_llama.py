@@ -42,6 +42,8 @@ def full_precision():
 
 @pytest.fixture
 def tiny(tmp_path):
+    for package in "huggingface_hub", "jinja2", "safetensors", "tokenizers":
+        pytest.importorskip(package, reason="needs the extra llama")
     reference.write_tiny_checkpoint(tmp_path)
     vocabulary = {f"w{number}": number for number in range(reference.TINY["vocab_size"])}
     tokenizer = {

@@ -166,7 +166,7 @@ def test_narrow_types_are_reduced_as_xla_does():
 
 
 def test_a_flax_nnx_model_trains_in_place(mesh, swapped):
-    from flax import nnx
+    nnx = pytest.importorskip("flax.nnx", reason="needs the extra test-models")
 
     class Model(nnx.Module):
         def __init__(self):
@@ -186,7 +186,7 @@ def test_a_flax_nnx_model_trains_in_place(mesh, swapped):
 
 
 def test_an_equinox_model_is_accelerated_as_an_argument_and_as_the_function(args, swapped):
-    import equinox as eqx
+    eqx = pytest.importorskip("equinox", reason="needs the extra test-models")
 
     class Model(eqx.Module):
         up: jax.Array
