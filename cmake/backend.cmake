@@ -48,6 +48,7 @@ function(jra_add_backend platform language)
                                                  JRA_JAXLIB_VERSION="${JRA_JAXLIB_VERSION}")
     # The GPU's compiler would link its own C++ library, which may be newer than the process's.
     set_target_properties(${module} PROPERTIES LINKER_LANGUAGE CXX)
+    set_target_properties(${module} PROPERTIES INSTALL_RPATH "${JRA_${platform}_RPATH}")
     install(TARGETS ${module} LIBRARY DESTINATION jax_rocm_ar/_src/lib)
   endif()
 

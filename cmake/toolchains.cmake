@@ -22,6 +22,12 @@ macro(jra_find_hip)
     set(CMAKE_HIP_COMPILER_ROCM_ROOT ${JRA_ROCM_ROOT})
     set(CMAKE_HIP_PLATFORM amd)
     set(CMAKE_HIP_ARCHITECTURES ${JRA_ROCM_ARCHITECTURES})
+    # The wheels spread ROCm over several packages, where the compiler does not find its parts.
+    string(APPEND CMAKE_HIP_FLAGS_INIT " --rocm-path=${JRA_ROCM_ROOT}")
+    if(EXISTS ${JRA_ROCM_ROOT}/lib/llvm/amdgcn/bitcode)
+      string(APPEND CMAKE_HIP_FLAGS_INIT
+             " --rocm-device-lib-path=${JRA_ROCM_ROOT}/lib/llvm/amdgcn/bitcode")
+    endif()
     enable_language(HIP)
     add_library(jra_hip_vendor INTERFACE)
     target_include_directories(jra_hip_vendor SYSTEM INTERFACE ${JRA_ROCM_ROOT}/include)
@@ -30,9 +36,8 @@ macro(jra_find_hip)
     target_compile_options(jra_hip_vendor
                            INTERFACE "$<$<COMPILE_LANGUAGE:HIP>:SHELL:-mllvm -disable-machine-licm>")
     target_link_libraries(jra_hip_vendor INTERFACE ${JRA_ROCM_RUNTIME})
-    # The copy that JAX's plugin has loaded comes first. This path serves if it has loaded none.
-    cmake_path(GET JRA_ROCM_RUNTIME PARENT_PATH jra_runtime_folder)
-    target_link_options(jra_hip_vendor INTERFACE LINKER:-rpath,${jra_runtime_folder})
+    # The copy that JAX's plugin has loaded comes first. This serves if it has loaded none yet.
+    cmake_path(GET JRA_ROCM_RUNTIME PARENT_PATH JRA_hip_RPATH)
     set(JRA_hip_FOUND TRUE)
     list(JOIN CMAKE_HIP_ARCHITECTURES ", " JRA_hip_STATUS)
     set(JRA_hip_STATUS "built for ${JRA_hip_STATUS}")
