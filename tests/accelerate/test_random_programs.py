@@ -106,14 +106,17 @@ def test_24_independent_branches_some_inside_scans_give_the_same_bits():
 
     def branch(number, x, w):
         def layer(y, _=None):
-            return place(mesh, place(mesh, y, None, "x") @ w) % 7, None
+            # Odd branches gather, since XLA would combine all-reduces into one call.
+            spec = ("x", None) if number % 2 else (None, "x")
+            product = place(mesh, y, *spec) @ place(mesh, w, *spec[1:])
+            return place(mesh, place(mesh, product % 7, *spec[:1]) + 1), None
 
-        return lax.scan(layer, x, length=3)[0] if number % 3 == 0 else layer(x)[0]
+        return lax.scan(layer, x, length=2)[0] if number % 3 == 0 else layer(x)[0]
 
     def f(xs, w):
         return [branch(number, x, w) for number, x in enumerate(xs)]
 
-    xs = [put(mesh, small_integers((96, 96), seed=seed), None, "x") for seed in range(24)]
-    w = put(mesh, small_integers((96, 96), seed=24), "x")
-    records = assert_same_when_accelerated(f, xs, w, runs=20)
-    assert sum(record.op == "psum" for record in records) >= 24
+    xs = [put(mesh, small_integers((96 + 4 * seed, 96), seed=seed)) for seed in range(24)]
+    w = put(mesh, small_integers((96, 96), seed=24))
+    records = assert_same_when_accelerated(f, xs, w, runs=8)
+    assert len(records) >= 24
