@@ -2,10 +2,21 @@
 
 import random
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from support import assert_rows, random_values, rank_order_sum, small_integers, with_algorithm
+from jax import lax
+from support import (
+    Ranks,
+    assert_bits_equal,
+    assert_rows,
+    local,
+    random_values,
+    rank_order_sum,
+    small_integers,
+    with_algorithm,
+)
 
 import jax_rocm_ar as jra
 
@@ -52,7 +63,12 @@ def test_random_calls_equal_lax(ranks, seed):
     rng = random.Random(f"{seed} {ranks.count}")
     calls = [draw(rng, ranks.count) for _ in range(14)]
     inputs = [small_integers(shape, dtype, seed) for _, dtype, shape, *_ in calls]
-    ranks.assert_like_lax(lambda lib, xs: make_calls(lib, calls, xs), inputs, check_vma=False)
+    ours = ranks.run(lambda xs: make_calls(jra, calls, xs), inputs, check_vma=False)
+    # On a GPU, jax.lax would set up a communicator for each of these groups, which can stall.
+    cpus = Ranks(jax.devices("cpu")[: ranks.count])
+    theirs = jax.jit(cpus.map(lambda xs: make_calls(lax, calls, xs), False))(cpus.put(inputs))
+    for our_result, their_result in zip(ours, theirs, strict=True):
+        assert_bits_equal(local(our_result), local(their_result))
 
 
 def test_random_sums_are_in_the_order_of_their_group(ranks):
