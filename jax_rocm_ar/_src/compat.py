@@ -104,7 +104,8 @@ def on_plugin_load(callback: Callable[[set[str]], None]) -> None:
 
 def platform_of(device: jax.Device) -> str:
     """Returns "rocm" or "cuda" where `device.platform` says "gpu"."""
-    return next(name for name, client in xla_bridge.backends().items() if client is device.client)
+    names = (name for name, client in xla_bridge.backends().items() if client is device.client)
+    return next(names, "")  # A device for compiling only has no backend here.
 
 
 def keep_gloo_on_loopback() -> None:

@@ -64,7 +64,7 @@ def test_random_calls_equal_lax(ranks, seed):
     calls = [draw(rng, ranks.count) for _ in range(14)]
     inputs = [small_integers(shape, dtype, seed) for _, dtype, shape, *_ in calls]
     ours = ranks.run(lambda xs: make_calls(jra, calls, xs), inputs, check_vma=False)
-    # On a GPU, jax.lax would set up a communicator for each of these groups, which can stall.
+    # With 8 ranks on one GPU and these shuffled groups, jax.lax differs from itself on the CPU.
     cpus = Ranks(jax.devices("cpu")[: ranks.count])
     theirs = jax.jit(cpus.map(lambda xs: make_calls(lax, calls, xs), False))(cpus.put(inputs))
     for our_result, their_result in zip(ours, theirs, strict=True):
