@@ -26,6 +26,12 @@ def _bits(x: jax.Array) -> jax.Array:
     return lax.bitcast_convert_type(x, jnp.dtype(f"uint{8 * x.dtype.itemsize}"))
 
 
+def _sum_where_norm_is_right(normed: jax.Array, total: jax.Array) -> jax.Array:
+    wide = total.astype(jnp.float32)
+    expected = wide * lax.rsqrt(jnp.mean(wide * wide, axis=-1, keepdims=True))
+    return jnp.where(jnp.isclose(normed.astype(jnp.float32), expected, 0.01), total, jnp.nan)
+
+
 @dataclasses.dataclass(frozen=True)
 class Case:
     op: str
@@ -65,6 +71,8 @@ class Case:
 
     def _ours(self, x: jax.Array) -> jax.Array:
         function = functools.partial(getattr(jra, self.op), x, AXIS)
+        if self.op == "psum_rms_norm":
+            return _sum_where_norm_is_right(*function(residual=0 * x, weight=jnp.ones_like(x[0])))
         if self.op == "ppermute":
             return function([(g[i - 1], g[i]) for g in self.groups for i in range(len(g))])
         extra: dict[str, Any] = {

@@ -14,18 +14,10 @@ from jax import lax
 import jax_rocm_ar as jra
 from jax_rocm_ar._src.errors import CollectiveError
 from jax_rocm_ar._src.explain import LAX, records_of
+from jax_rocm_ar._src.options import ALGORITHMS
 from jax_rocm_ar.cli._ranks import AXIS, Ranks, local_rows
 
-OPERATIONS = (
-    "psum",
-    "pmean",
-    "pmax",
-    "pmin",
-    "all_gather",
-    "psum_scatter",
-    "all_to_all",
-    "ppermute",
-)
+OPERATIONS = tuple(op for op in ALGORITHMS if op != "psum_rms_norm")
 
 # Sums of eight numbers below it are exact in bfloat16, in any order. It is prime and larger than
 # any group, so that no wrong value can cancel in a later sum.

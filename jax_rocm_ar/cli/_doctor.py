@@ -153,7 +153,8 @@ def _operations(arguments: argparse.Namespace) -> Iterator[Finding]:
         yield Finding(NOTE, "not run: the devices of a host do not split into groups of 2 to 8")
         return
     groups = tuple(map(tuple, np.argsort(hosts, kind="stable").reshape(-1, size).tolist()))
-    for op in _cases.OPERATIONS:
+    # psum_rms_norm takes only whole axes.
+    for op in native.OPERATIONS if len(groups) == 1 else _cases.OPERATIONS:
         names = jra.algorithms(op)
         cases = [_cases.Case(op, name, "bfloat16", (2, 1024 * size), groups) for name in names]
         program = ranks.jit(
@@ -165,7 +166,7 @@ def _operations(arguments: argparse.Namespace) -> Iterator[Finding]:
             cure = "Set JAX_ROCM_AR_DISABLE=1, and report this output."
             yield Finding(FAILED, f"{op} gave {wrong} wrong values", cure)
         else:
-            yield Finding(OK, f"{op} on {size} ranks is exact with {', '.join(names)}")
+            yield Finding(OK, f"{op} on {size} ranks is right with {', '.join(names)}")
 
 
 _CHECKS: dict[str, Callable[[argparse.Namespace], Iterator[Finding]]] = {
