@@ -25,6 +25,7 @@ _MODULUS = 13
 _SAMPLES = 11
 _SAMPLE_SECONDS = 0.05
 _MOST_RUNS = 100
+_MOST_RUNS_ON_CPU = 24  # XLA's CPU runtime can deadlock on a longer queue.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -153,7 +154,8 @@ def median_seconds(
         return (time.perf_counter() - start) / runs
 
     warm = [min(seconds_per_run(program, 1) for _ in range(3)) for program in programs]
-    runs = ranks.gather([min(_MOST_RUNS, math.ceil(_SAMPLE_SECONDS / each)) for each in warm])[0]
+    most = _MOST_RUNS_ON_CPU if ranks.topology.platform == "cpu" else _MOST_RUNS
+    runs = ranks.gather([min(most, math.ceil(_SAMPLE_SECONDS / each)) for each in warm])[0]
     samples = [list(map(seconds_per_run, programs, runs)) for _ in range(_SAMPLES)]
     jra.check()
     return ranks.gather([statistics.median(times) for times in zip(*samples, strict=True)])[0]

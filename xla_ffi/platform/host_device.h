@@ -48,8 +48,20 @@ JRA_DEVICE void CopyBytes(void* to, const void* from) {
   }
 }
 
+// Most lines lie in another core's cache, and the loops have too few of them in flight by
+// themselves.
+template <typename T, bool kForWriting>
+JRA_DEVICE void FetchAhead(const std::byte* address) {
+  constexpr uintptr_t kDistance = 1024, kLine = 64;
+  for (uintptr_t line = 0; line < sizeof(T) / kLine; ++line) {
+    const uintptr_t ahead = reinterpret_cast<uintptr_t>(address) + kDistance + line * kLine;
+    __builtin_prefetch(reinterpret_cast<const void*>(ahead), kForWriting);
+  }
+}
+
 template <typename T>
 JRA_DEVICE T LoadData(const std::byte* address) {
+  FetchAhead<T, false>(address);
   T value;
   CopyBytes<sizeof(T)>(&value, address);
   return value;
@@ -57,6 +69,7 @@ JRA_DEVICE T LoadData(const std::byte* address) {
 
 template <typename T>
 JRA_DEVICE void StoreData(std::byte* address, const T& value) {
+  FetchAhead<T, true>(address);
   CopyBytes<sizeof(T)>(address, &value);
 }
 
@@ -164,7 +177,7 @@ void Run(const void* arguments) {
 
 #if defined(__x86_64__)
 template <typename Kernel>
-__attribute__((target("avx2"))) void RunWithAvx2(const void* arguments) {
+__attribute__((target("avx2,prfchw"))) void RunWithAvx2(const void* arguments) {
   Kernel::Run(*static_cast<const typename Kernel::Arguments*>(arguments));
 }
 #endif
