@@ -2,6 +2,8 @@
 
 import inspect
 import operator
+import re
+import sys
 import warnings
 
 import jax
@@ -56,7 +58,9 @@ def test_a_program_that_is_not_marked_is_untouched(args):
     assert_on_kernels(jra.explain(jra.accelerate(mlp), *args))
     compiled = jax.jit(mlp).lower(*args).compile()
     module = compiled.runtime_executable().hlo_modules()[0]
-    assert "all-reduce" in module.to_string() and "jax_rocm_ar" not in module.to_string()
+    # The paths of its source files may hold our name too.
+    text = re.sub(r'"/[^"]*\.py"', "", module.to_string()).replace(sys.prefix, "")
+    assert "all-reduce" in text and "jax_rocm_ar" not in text
     assert hook.rewrite("cpu", module.as_serialized_hlo_module_proto()) is None
 
 

@@ -1,4 +1,5 @@
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from support import SUMMED_DTYPES, assert_on_every_rank, random_bits, small_integers, with_algorithm
@@ -8,7 +9,7 @@ import jax_rocm_ar as jra
 
 @pytest.mark.parametrize("algorithm", jra.algorithms("all_gather"))
 def test_moves_every_dtype_bit_for_bit(ranks, algorithm):
-    dtypes = (*SUMMED_DTYPES, "bool", "int8", "uint16", "float8_e4m3fn", "complex64", "int4")
+    dtypes = (*SUMMED_DTYPES, "bool", "int8", "uint16", "float8_e4m3fn", "complex64")
     with jax.enable_x64():
         inputs = [random_bits((ranks.count, 3, 67), dtype) for dtype in dtypes]
         results = ranks.run(lambda xs: with_algorithm(algorithm, jra.all_gather, xs, "x"), inputs)
@@ -50,6 +51,17 @@ def test_equals_lax_with_every_argument(ranks, check_vma):
         )
 
     ranks.assert_like_lax(body, small_integers((ranks.count, 3, 5)), check_vma=check_vma)
+
+
+def test_gathers_4_bit_types(some_ranks):
+    def body(x):
+        # Made here, because a compiled program of jax 0.10 takes no 4-bit arguments.
+        narrow = [x.astype(dtype) for dtype in (jnp.int4, jnp.float4_e2m1fn)]
+        return [y.astype(x.dtype) for y in jra.all_gather(narrow, "x")]
+
+    x = np.random.default_rng(0).integers(-4, 5, (some_ranks.count, 3, 67)).astype(np.float32)
+    for result in some_ranks.run(body, x):
+        assert_on_every_rank(result, x)
 
 
 def test_gathers_random_keys(some_ranks):
