@@ -182,6 +182,18 @@ def test_unreduced_and_reduced_values(x):
     assert types[jra] == types[lax]
 
 
+def test_sum_over_one_axis_of_a_value_that_is_unreduced_over_another(x):
+    def body(x):
+        return jra.psum(jra.psum(lax.pcast(x, "a", to="unreduced"), "b"), "a")
+
+    mesh = jax.make_mesh((2, 2), ("a", "b"), (AxisType.Explicit,) * 2, devices=jax.devices()[:4])
+    with jax.set_mesh(mesh):
+        placed = jax.device_put(x, P(("a", "b")))
+        ours = jax.jit(jax.shard_map(body, out_specs=P()))
+        assert [r.algorithm != "jax.lax" for r in jra.explain(ours, placed)] == [True, True]
+        np.testing.assert_array_equal(ours(placed)[0], x.sum(0))
+
+
 @pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
 def test_one_function_under_meshes_of_other_devices(axis_type):
     gather = jax.shard_map(lambda x: jra.all_gather(x, "x"), in_specs=P("x"), out_specs=P("x"))

@@ -47,6 +47,20 @@ def program_devices(ctx: mlir.LoweringRuleContext) -> list[jax.Device]:
     return list(context.device_assignment)
 
 
+def lower_unreduced_like(twin: Any, original: Any, redirect: Callable[..., Any]) -> None:
+    """Since 0.12, a step before lowering rewrites the collectives of unreduced values."""
+    if "to_lojax" not in vars(original):
+        return
+
+    def to_lojax(x: Any, *, origin: Any, **params: Any) -> Any:
+        aval, _ = original.abstract_eval(jax.typeof(x), **params)
+        lowered = redirect(lambda: aval.lower_val(original.to_lojax(x, **params)), origin)
+        return aval.raise_val(*lowered)
+
+    twin.is_high = lambda aval, *, origin, **params: original.is_high(aval, **params)
+    twin.to_lojax = to_lojax
+
+
 def partition_groups(
     ctx: mlir.LoweringRuleContext, axes: Any, axis_index_groups: Any
 ) -> tuple[tuple[int, ...], ...]:

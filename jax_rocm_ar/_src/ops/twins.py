@@ -100,6 +100,7 @@ def _twin(original: Primitive, pinned: bool) -> Primitive:
         return redirect(apply, origin), result_dims[-1]
 
     twin.def_impl(evaluate)
+    compat.lower_unreduced_like(twin, original, redirect)
     twin.def_effectful_abstract_eval(abstract_eval)
     if original in ad.primitive_transposes:
         ad.deflinear2(twin, transpose)
