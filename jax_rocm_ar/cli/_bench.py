@@ -18,7 +18,6 @@ from rich import box
 from rich.table import Table
 
 import jax_rocm_ar as jra
-from jax_rocm_ar._src.selection import MAX_RANKS
 from jax_rocm_ar.cli import _arguments
 from jax_rocm_ar.cli._arguments import UsageError, format_size
 from jax_rocm_ar.cli._chain import OPERATIONS, Chain, Contender
@@ -135,9 +134,7 @@ def run(arguments: argparse.Namespace) -> int:
     ops = list(OPERATIONS) if "all" in arguments.ops else arguments.ops
     _check_arguments(arguments, ops)
     ranks = Ranks(arguments)
-    group_size = max(n for n in range(1, MAX_RANKS + 1) if ranks.count % n == 0)
-    if group_size == 1:
-        raise UsageError(f"{ranks.count} devices do not split into groups of up to {MAX_RANKS}.")
+    group_size = ranks.group_sizes()[-1]
     if arguments.fallback == "never":
         ranks.require_kernels(group_size)
     on_cpu = ranks.topology.platform == "cpu"

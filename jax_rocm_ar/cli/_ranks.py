@@ -15,6 +15,7 @@ from rich.progress import Progress
 from jax_rocm_ar._src.runtime import lifecycle
 from jax_rocm_ar._src.runtime.exchange import Exchange
 from jax_rocm_ar._src.runtime.topology import Topology
+from jax_rocm_ar._src.selection import MAX_RANKS
 from jax_rocm_ar.cli._arguments import UsageError
 
 AXIS = "ranks"
@@ -55,6 +56,13 @@ class Ranks:
         self.topology: Topology = lifecycle.start_if_alone(lifecycle.default_platform())
         if not _exchanges:
             _exchanges.append(Exchange("commands"))
+
+    def group_sizes(self) -> list[int]:
+        """The sizes, in rising order, of the equal groups that the kernels can take."""
+        sizes = [n for n in range(2, MAX_RANKS + 1) if self.count % n == 0]
+        if not sizes:
+            raise UsageError(f"{self.count} devices do not split into groups of up to {MAX_RANKS}.")
+        return sizes
 
     def require_kernels(self, group_size: int) -> None:
         for start in range(0, self.count, group_size):

@@ -16,9 +16,7 @@ import numpy as np
 from jax import lax
 
 import jax_rocm_ar as jra
-from jax_rocm_ar._src.selection import MAX_RANKS
 from jax_rocm_ar.cli import _arguments
-from jax_rocm_ar.cli._arguments import UsageError
 from jax_rocm_ar.cli._cases import Case
 from jax_rocm_ar.cli._ranks import AXIS, Ranks, local_rows
 
@@ -88,9 +86,7 @@ def _run_once(
 def run(arguments: argparse.Namespace) -> int:
     ranks = Ranks(arguments)
     ranks.require_kernels(ranks.count)
-    group_sizes = [n for n in range(2, MAX_RANKS + 1) if ranks.count % n == 0]
-    if not group_sizes:
-        raise UsageError(f"{ranks.count} devices do not split into groups of up to {MAX_RANKS}.")
+    group_sizes = ranks.group_sizes()
     rng = random.Random(arguments.seed)
     pool = [
         [

@@ -81,8 +81,8 @@ def run(arguments: argparse.Namespace) -> int:
     # A damaged table must not keep us from replacing it.
     with mock.patch.dict(os.environ, {tuning.VARIABLE: "none"}):
         ranks = Ranks(arguments)
-    sizes = arguments.group_sizes or [n for n in range(2, MAX_RANKS + 1) if ranks.count % n == 0]
-    if not sizes or any(ranks.count % n for n in sizes):
+    sizes = arguments.group_sizes or ranks.group_sizes()
+    if any(ranks.count % n for n in sizes):
         raise UsageError(f"group sizes must be from 2 to 8, and divide the {ranks.count} devices.")
     ranks.require_kernels(max(sizes))
     machine = ranks.topology.machine()
