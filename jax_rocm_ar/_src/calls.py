@@ -1,9 +1,11 @@
-"""The attributes of our FFI calls. xla_ffi/ffi/handlers.cc reads them.
+"""The attributes of our FFI calls. xla_ffi/ffi/site.h reads them.
 
 They hold global device ids and static parameters, never pointers or numbers in order of creation,
 so that cached and serialised programs stay valid in another process.
 """
 
+import dataclasses
+import enum
 import zlib
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -14,7 +16,32 @@ import numpy as np
 from jax_rocm_ar._src.collective import REDUCTIONS, Collective
 from jax_rocm_ar._src.selection import Choice
 
-CALL_FORMAT = 1
+CALL_FORMAT = 2
+
+Attributes = dict[str, str | list[int]]
+Groups = tuple[tuple[int, ...], ...]
+
+
+class Family(enum.IntEnum):
+    """Which file of xla_ffi/ffi reads a call's plan."""
+
+    COLLECTIVE = 0
+    SYMMETRIC = 1
+    OPTIMIZER = 2
+
+
+@dataclasses.dataclass(frozen=True)
+class Launch:
+    """What a call runs, wherever in a program it stands."""
+
+    family: Family
+    kernel: str
+    plan: tuple[int, ...]
+    choice: Choice
+    subject: str  # says what it does, and to what, such as "psum of f32[8]"
+    groups: Groups  # of global device ids
+    pairs: tuple[tuple[int, int], ...] = ()
+
 
 _KERNELS = {
     "all_gather": "all_gather",
@@ -52,7 +79,7 @@ def norm_plan(hidden: int, dtypes: Sequence[np.dtype], eps: float) -> tuple[int,
     return (hidden, *(_ELEMENTS[dtype.name] for dtype in dtypes), _bits(eps, np.dtype(np.float32)))
 
 
-def _scalar_dtype(dtype: np.dtype) -> np.dtype:
+def scalar_dtype(dtype: np.dtype) -> np.dtype:
     return np.empty((), dtype).real.dtype if dtype.kind == "c" else dtype
 
 
@@ -60,7 +87,7 @@ def _bits(value: float, dtype: np.dtype) -> int:
     return int.from_bytes(np.array(value, dtype).tobytes(), "little")
 
 
-def _reduction(op: str, dtype: np.dtype) -> Reduction:
+def reduction_of(op: str, dtype: np.dtype) -> Reduction:
     if op not in ("pmax", "pmin"):
         summed = _FLOAT_SUMS.get(dtype.name)
         return Reduction(_INTEGER_SUMS[dtype.itemsize] if summed is None else summed)
@@ -72,7 +99,7 @@ def _reduction(op: str, dtype: np.dtype) -> Reduction:
     return Reduction(_EXTREMES[dtype.itemsize], flip, 0, every_bit)
 
 
-def _poison(dtype: np.dtype, carrier: np.dtype) -> int:
+def poison_of(dtype: np.dtype, carrier: np.dtype) -> int:
     """Eight bytes of the carrier that stand for NaN, or for the largest integer of `dtype`."""
     if jnp.issubdtype(carrier, jnp.floating):
         value = np.nan
@@ -85,47 +112,52 @@ def _signed(value: int) -> int:
     return value - 2**64 if value >= 2**63 else value
 
 
+def launch_of(collective: Collective, choice: Choice, norm: tuple[int, ...] = ()) -> Launch:
+    """`collective` is on global device ids. `norm` comes from `norm_plan`."""
+    shots, _, transport = choice.algorithm.rpartition("_")
+    dtype = scalar_dtype(collective.carrier)
+    reduction = reduction_of(collective.op, dtype) if collective.op in REDUCTIONS else Reduction()
+    plan = (
+        transport == "bulk",
+        choice.max_blocks,
+        collective.run_bytes(collective.split_dimension),
+        collective.run_bytes(collective.concat_dimension),
+        poison_of(collective.dtype, dtype),
+        *reduction,
+        *(norm or (0,) * 5),
+    )
+    kernel = "_".join(filter(None, (shots, _KERNELS.get(collective.op, "all_reduce"))))
+    return Launch(
+        Family.COLLECTIVE,
+        kernel,
+        plan,
+        choice,
+        str(collective),
+        collective.groups,
+        collective.pairs,
+    )
+
+
 def attributes(
-    collective: Collective,
-    choice: Choice,
-    *,
-    description: str,
-    site: object,
-    partitions: tuple[int, ...] = (),
-    norm: tuple[int, ...] = (),
-) -> dict[str, str | list[int]]:
+    launch: Launch, *, description: str, site: object, partitions: tuple[int, ...] = ()
+) -> Attributes:
     """The call's attributes.
 
     Args:
-      collective: the call, on global device ids.
-      choice: its kernel.
+      launch: what it runs.
       description: names it in error messages.
       site: tells it from other calls of the same shape. Its repr is equal in all processes.
       partitions: each partition's device, if the call has a partition id to check that against.
-      norm: from `norm_plan`, for psum_rms_norm.
     """
-    shots, _, transport = choice.algorithm.rpartition("_")
-    bulk = transport == "bulk"
-    dtype = _scalar_dtype(collective.carrier)
-    reduction = _reduction(collective.op, dtype) if collective.op in REDUCTIONS else Reduction()
-    plan = [
-        bulk,
-        choice.max_blocks,
-        0,  # The launch code knows how few words a block should have.
-        collective.run_bytes(collective.split_dimension),
-        collective.run_bytes(collective.concat_dimension),
-        _poison(collective.dtype, dtype),
-        *reduction,
-        *(norm or (0,) * 5),
-    ]
-    identity = (str(collective), collective.groups, collective.pairs, choice.algorithm, plan, site)
+    plan = [_signed(int(value)) for value in launch.plan]
+    identity = (launch.subject, launch.kernel, launch.groups, launch.pairs, plan, site)
     signature = zlib.crc32(repr(identity).encode()) or 1
     return {
-        "choice": f"{choice.algorithm}: {choice.reason}",
+        "choice": f"{launch.choice.algorithm}: {launch.choice.reason}",
         "description": description,
-        "groups": [number for group in collective.groups for number in (len(group), *group)],
-        "kernel": "_".join(filter(None, (shots, _KERNELS.get(collective.op, "all_reduce")))),
-        "pairs": [device for pair in collective.pairs for device in pair],
+        "groups": [number for group in launch.groups for number in (len(group), *group)],
+        "kernel": launch.kernel,
+        "pairs": [device for pair in launch.pairs for device in pair],
         "partitions": list(partitions),
-        "plan": [_signed(int(value)) for value in (CALL_FORMAT, signature, *plan)],
+        "plan": [CALL_FORMAT, signature, int(launch.family), *plan],
     }

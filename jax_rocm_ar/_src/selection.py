@@ -6,6 +6,7 @@ Every process compiles the same program, so the choice may depend only on what t
 import dataclasses
 import os
 import re
+from collections.abc import Sequence
 
 import jax.numpy as jnp
 
@@ -34,21 +35,26 @@ def overlaps_calls() -> bool:
     return bool(modes) and modes[-1].upper().startswith("CONCURRENT")
 
 
-def _require_kernel(collective: Collective, topology: Topology) -> None:
-    if collective.ranks > MAX_RANKS:
-        raise Unsuitable(f"a group of {collective.ranks} ranks is more than {MAX_RANKS}")
-    if collective.largest_buffer_bytes > MAX_BUFFER_BYTES:
-        raise Unsuitable("the message is larger than 2 GiB")
-    if collective.op in ("pmax", "pmin") and jnp.issubdtype(collective.dtype, jnp.complexfloating):
-        raise Unsuitable("the kernels do not order complex numbers")
+def require_group(groups: Sequence[Sequence[int]], topology: Topology) -> None:
+    """Raises `Unsuitable` unless each of these groups of devices can run a kernel together."""
+    if (ranks := max(map(len, groups))) > MAX_RANKS:
+        raise Unsuitable(f"a group of {ranks} ranks is more than {MAX_RANKS}")
     if topology.platform != "cpu" and overlaps_calls():
         raise Unsuitable(
             "concurrent command-buffer scheduling could overlap the kernels; "
             "take --xla_gpu_command_buffer_scheduling_mode out of XLA_FLAGS"
         )
-    for group in collective.groups:
+    for group in groups:
         if obstacle := topology.obstacle(group):
             raise Unsuitable(obstacle)
+
+
+def _require_kernel(collective: Collective, topology: Topology) -> None:
+    if collective.largest_buffer_bytes > MAX_BUFFER_BYTES:
+        raise Unsuitable("the message is larger than 2 GiB")
+    if collective.op in ("pmax", "pmin") and jnp.issubdtype(collective.dtype, jnp.complexfloating):
+        raise Unsuitable("the kernels do not order complex numbers")
+    require_group(collective.groups, topology)
 
 
 def _find_rule(collective: Collective, topology: Topology) -> tuple[str, thresholds.Rule]:

@@ -1,5 +1,4 @@
-// The XLA FFI handlers. One set serves every collective; jax_rocm_ar/_src/calls.py writes the
-// attributes that say which.
+// The XLA FFI handlers. One set serves every call; its attributes say which.
 #pragma once
 
 #include <functional>
@@ -7,9 +6,6 @@
 #include "xla/ffi/api/c_api.h"
 
 namespace jra {
-
-// Changes whenever the attributes' meaning does, so that an old compiled program is refused.
-inline constexpr int64_t kCallFormat = 1;
 
 // For a GPU: launches on XLA's stream, and may be captured into a graph.
 XLA_FFI_Handler_Bundle StreamHandlers();

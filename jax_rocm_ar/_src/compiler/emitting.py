@@ -5,11 +5,10 @@ from typing import Any
 
 import numpy as np
 
+from jax_rocm_ar._src.calls import Attributes
 from jax_rocm_ar._src.collective import Collective
 from jax_rocm_ar._src.compiler import hlo
 from jax_rocm_ar._src.compiler.reading import Part
-
-Attributes = dict[str, str | list[int]]
 
 
 def _mlir_text(value: str | list[int]) -> bytes:

@@ -55,6 +55,8 @@ def _pass_through(editor: hlo.Editor, instruction: Any, token: Any) -> Any:
     if is_tuple:
         editor.replace(instruction, "tuple", [editor.element(call, i) for i in range(len(shapes))])
     else:
+        for alias in call.output_operand_aliasing:
+            alias.output_shape_index.append(0)
         editor.replace(instruction, "get-tuple-element", [call], tuple_index=0)
     return editor.element(call, len(shapes))
 

@@ -74,8 +74,7 @@ class _Swapper:
         collective, choice = plan(self._module, part, self._marker)
         source = part.source(self._module)
         attributes = calls.attributes(
-            collective,
-            choice,
+            calls.launch_of(collective, choice),
             description=f"{collective} from accelerate" + (source and f" at {source}"),
             # Not the line: the cache ignores lines, so one process may hold an older one.
             site=(self._module.name, "accelerate", next(self._sites)),

@@ -13,15 +13,12 @@ from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 from jax.interpreters import mlir
 
-from jax_rocm_ar._src import calls, compat, native, options, selection
+from jax_rocm_ar._src import calls, compat, options, selection
 from jax_rocm_ar._src.collective import REDUCTIONS, Collective
 from jax_rocm_ar._src.errors import CollectiveError
 from jax_rocm_ar._src.explain import fallback_label
-from jax_rocm_ar._src.runtime import discovery, lifecycle
-from jax_rocm_ar._src.runtime.topology import Topology
+from jax_rocm_ar._src.ops.placement import KernelCall, place
 from jax_rocm_ar._src.selection import Unsuitable
-
-_CALL_COUNT = "jax_rocm_ar.calls"
 
 # From the operand's description, which has no groups yet, and a primitive's parameters.
 Describer = Callable[[mlir.LoweringRuleContext, Collective, dict[str, Any]], Collective]
@@ -45,70 +42,6 @@ def groups_of(ctx: mlir.LoweringRuleContext, params: dict[str, Any]) -> tuple[tu
     return compat.partition_groups(ctx, axes_of(params), params.get("axis_index_groups"))
 
 
-def _mesh(ctx: mlir.LoweringRuleContext) -> jax.sharding.Mesh:
-    context = ctx.module_context.axis_context
-    assert isinstance(context, mlir.SPMDAxisContext)
-    mesh = context.mesh
-    if not isinstance(mesh, jax.sharding.Mesh):
-        raise Unsuitable("the mesh is abstract; give shard_map a Mesh, or trace under jax.set_mesh")
-    if any(size > 1 and name not in context.manual_axes for name, size in mesh.shape.items()):
-        raise Unsuitable("shard_map is manual over only some axes of the mesh")
-    return mesh
-
-
-def _platform(ctx: mlir.LoweringRuleContext) -> str:
-    platform, *others = ctx.platforms or ctx.module_context.platforms
-    if others:
-        raise Unsuitable("the program is lowered for several platforms at once")
-    if platform not in native.EXTENSIONS:
-        raise Unsuitable(f"there are no kernels for platform {platform}")
-    return platform
-
-
-def _next_call_number(module: ir.Module) -> int:
-    attributes = module.operation.attributes
-    count = ir.IntegerAttr(attributes[_CALL_COUNT]).value if _CALL_COUNT in attributes else 0
-    attributes[_CALL_COUNT] = mlir.i64_attr(count + 1)
-    return count
-
-
-@dataclasses.dataclass(frozen=True)
-class KernelCall:
-    """A call that our kernels will take."""
-
-    target: str
-    attributes: dict[str, str | list[int]]
-
-    def emit(self, operands: Sequence[ir.Value], results: Sequence[ir.Type]) -> Sequence[ir.Value]:
-        if self.attributes["partitions"]:
-            operands = [*operands, stablehlo.partition_id()]
-        config: dict[str, ir.Attribute] = {
-            name: ir.StringAttr.get(value)
-            if isinstance(value, str)
-            else ir.DenseI64ArrayAttr.get(value)
-            for name, value in self.attributes.items()
-        }
-        call = stablehlo.CustomCallOp(
-            results,
-            operands,
-            call_target_name=self.target,
-            backend_config=ir.StringAttr.get(""),
-            api_version=mlir.i32_attr(1),
-            operand_layouts=_row_major([operand.type for operand in operands]),
-            result_layouts=_row_major(results),
-        )
-        # The spelling of a typed FFI call that jax.ffi uses, which every serialiser takes.
-        call.operation.attributes["mhlo.backend_config"] = ir.DictAttr.get(config)
-        return call.results
-
-
-def _row_major(types: Sequence[ir.Type]) -> ir.ArrayAttr:
-    orders = (np.arange(ir.RankedTensorType(t).rank, dtype=np.int64)[::-1].copy() for t in types)
-    return ir.ArrayAttr.get(
-        [ir.DenseIntElementsAttr.get(order, type=ir.IndexType.get()) for order in orders]
-    )
-
-
 def plan_call(
     ctx: mlir.LoweringRuleContext,
     collective: Collective,
@@ -118,38 +51,16 @@ def plan_call(
     norm: tuple[int, ...] = (),
 ) -> KernelCall:
     """Raises `Unsuitable` for a call that is to stay with `jax.lax`."""
-    if options.disabled():
-        raise Unsuitable(discovery.DISABLED)
     if not isinstance(math.prod(collective.shape), int):
         raise Unsuitable("its shape is symbolic")
-    mesh, platform = _mesh(ctx), _platform(ctx)
-    devices = list(mesh.devices.flat)
-    ids = tuple(device.id for device in devices)
-    if sorted(p for group in collective.groups for p in group) != list(range(len(ids))):
+    placement = place(ctx, pinned)
+    if sorted(p for group in collective.groups for p in group) != list(range(len(placement.ids))):
         raise Unsuitable("axis_index_groups does not hold every index once")
-    if compat.platform_of(devices[0]) == platform:
-        topology = lifecycle.start_if_alone(platform)
-    else:
-        topology = Topology.assumed(platform, ids)
-    collective = collective.on_devices(ids)
-    choice = selection.choose(collective, topology, origin.options)
-
-    module = ctx.module_context.module
-    program = ir.StringAttr(module.operation.attributes["sym_name"]).value
-    # An exported program can be handed its devices in another order, and so can one that JAX
-    # caches without them. Their calls check the order, at the cost of a second launch.
-    may_move = ctx.module_context.lowering_parameters.for_export or (
-        mesh is compat.context_mesh() and not pinned
+    collective = collective.on_devices(placement.ids)
+    choice = selection.choose(collective, placement.topology, origin.options)
+    return placement.call(
+        collective.op, calls.launch_of(collective, choice, norm), axes, origin.line
     )
-    attributes = calls.attributes(
-        collective,
-        choice,
-        description=f"{collective} over {', '.join(map(repr, axes))} at {origin.line}",
-        site=(program, origin.line, _next_call_number(module)),
-        partitions=ids if may_move else (),
-        norm=norm,
-    )
-    return KernelCall(native.backend(platform).target_prefix + collective.op, attributes)
 
 
 def lower_to_lax(
