@@ -45,4 +45,8 @@ if(JRA_PYTHON)
   file(WRITE ${CMAKE_BINARY_DIR}/build_report.txt
        "host: built\nhip: ${JRA_hip_STATUS}\ncuda: ${JRA_cuda_STATUS}\n")
   install(FILES ${CMAKE_BINARY_DIR}/build_report.txt DESTINATION jax_rocm_ar/_src/lib)
+  # For users' own kernels: the public header, and those that it includes.
+  install(DIRECTORY xla_ffi/ DESTINATION jax_rocm_ar/_src/lib/include FILES_MATCHING
+          REGEX "/(jax_rocm_ar|limits|([a-z]+_)?device|arena|directory|fault|signals|sizes|table|waiting)\\.h$"
+          REGEX "/(ffi|kernels|runtime)$" EXCLUDE)
 endif()

@@ -1,5 +1,6 @@
 """Low-latency collectives for JAX: drop-in replacements for those of `jax.lax`."""
 
+from jax_rocm_ar import symmetric
 from jax_rocm_ar._src import loading as _loading
 from jax_rocm_ar._src.accelerate import accelerate
 from jax_rocm_ar._src.errors import CollectiveError
@@ -33,6 +34,7 @@ __all__ = [
     "psum_rms_norm",
     "psum_scatter",
     "shutdown",
+    "symmetric",
 ]
 
 _loading.register_with_jax()

@@ -50,6 +50,20 @@ def some_ranks():
     return _first(jax.device_count() if LAUNCHED else min(4, jax.device_count()))
 
 
+@pytest.fixture
+def pool_of():
+    """Creates pools of symmetric memory that end with the test."""
+    pools = []
+
+    def create(ranks, axis_name=None, name="test", nbytes=16 << 20):
+        pools.append(jra.symmetric.Pool(ranks.mesh, axis_name, name=name, nbytes=nbytes))
+        return pools[-1]
+
+    yield create
+    for pool in pools:
+        pool.close()
+
+
 @pytest.fixture(autouse=True)
 def no_fault():
     yield

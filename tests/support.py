@@ -1,5 +1,6 @@
 """What the tests share: per-rank arrays, references, and other processes."""
 
+import contextlib
 import functools
 import os
 import subprocess
@@ -9,6 +10,7 @@ from pathlib import Path
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from jax import lax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
@@ -16,6 +18,7 @@ import jax_rocm_ar as jra
 from jax_rocm_ar._src import native
 from jax_rocm_ar._src.explain import records_of
 from jax_rocm_ar._src.runtime import lifecycle
+from jax_rocm_ar._src.runtime.exchange import Exchange
 
 TESTS = Path(__file__).parent
 SUMMED_DTYPES = ("float32", "bfloat16", "float16", "float64", "int32", "uint32", "int64", "uint64")
@@ -131,6 +134,27 @@ def small_integers(shape, dtype="float32", seed=0):
 def with_algorithm(name, function, *args, **kwargs):
     with jra.options(algorithm=name):
         return function(*args, **kwargs)
+
+
+@functools.cache
+def _exchange():
+    return Exchange("tests")
+
+
+def meet():
+    _exchange().gather(None, seconds=100)
+
+
+def run_into_fault(program, *arguments):
+    """Returns the message. The call itself raises on the CPU, and fills its result on a GPU."""
+    results = None
+    meet()
+    with contextlib.suppress(jax.errors.JaxRuntimeError, ValueError):
+        results = [local(result) for result in jax.tree.leaves(program(*arguments))]
+    meet()
+    with pytest.raises(jra.CollectiveError) as caught:
+        jra.check()
+    return str(caught.value), results
 
 
 def extension():

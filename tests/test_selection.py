@@ -12,7 +12,9 @@ from support import Ranks, assert_on_every_rank, python, small_integers
 import jax_rocm_ar as jra
 from jax_rocm_ar._src import native, options, selection, thresholds
 from jax_rocm_ar._src.collective import Collective
+from jax_rocm_ar._src.options import ALGORITHMS
 from jax_rocm_ar._src.runtime.topology import LINKS, Topology
+from jax_rocm_ar._src.symmetric.primitive import SUM_ALGORITHMS
 
 
 def psum(x):
@@ -196,11 +198,12 @@ def test_ranks_on_one_gpu_share_its_compute_units():
 
 @pytest.mark.parametrize("link", LINKS)
 def test_built_in_tables_have_a_kernel_for_every_call(link):
-    for op in native.OPERATIONS:
+    algorithms = {**ALGORITHMS, "symmetric_psum": SUM_ALGORITHMS}
+    for op in algorithms.keys() & native.OPERATIONS:
         for ranks in range(2, 9):
             rule = thresholds.find_rule(thresholds.built_in(link), op, ranks)
             assert rule.steps[0][0] == 0 and list(rule.steps) == sorted(rule.steps)
-            assert {name for _, name in rule.steps} <= set(jra.algorithms(op))
+            assert {name for _, name in rule.steps} <= set(algorithms[op])
 
 
 def test_arena_of_8_devices_is_at_most_64_mib():

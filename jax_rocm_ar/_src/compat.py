@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-from jax._src import dispatch, distributed, shard_map, source_info_util, xla_bridge
+from jax._src import core, dispatch, distributed, effects, shard_map, source_info_util, xla_bridge
 from jax._src import mesh as mesh_lib
 from jax._src.lax import parallel
 from jax._src.lib import _jax, _xla
@@ -37,6 +37,28 @@ def keep_when_unused(primitive: Primitive) -> None:
         return [True] * len(equation.invars), equation
 
     partial_eval.dce_rules[primitive] = rule
+
+
+def register_effect(kind: type, *, ordered: bool) -> None:
+    """JAX threads a token through the calls with an ordered effect, on several devices too."""
+    effects.lowerable_effects.add_type(kind)
+    effects.control_flow_allowed_effects.add_type(kind)
+    effects.custom_derivatives_allowed_effects.add_type(kind)
+    if ordered:
+        effects.ordered_effects.add_type(kind)
+        effects.shardable_ordered_effects.add_type(kind)
+
+
+def is_tracing() -> bool:
+    return not core.trace_state_clean()
+
+
+def drop_tokens(kind: type) -> None:
+    """This thread's next program with such an effect will not depend on its last one."""
+    tokens = dispatch.runtime_tokens
+    for effect in [effect for effect in tokens.current_tokens if isinstance(effect, kind)]:
+        del tokens.current_tokens[effect]
+    tokens.output_runtime_tokens.clear()
 
 
 def program_devices(ctx: mlir.LoweringRuleContext) -> list[jax.Device]:

@@ -9,7 +9,7 @@ from typing import Any
 import jax
 from jax.extend.mlir import ir
 
-from jax_rocm_ar._src import native
+from jax_rocm_ar._src import calls, native
 from jax_rocm_ar._src.collective import Collective
 from jax_rocm_ar._src.compiler import hlo, marker, reading, schema, swapping
 from jax_rocm_ar._src.selection import Unsuitable
@@ -51,8 +51,11 @@ def _our_record(module: Any, instruction: Any, operands: list[Any]) -> Record:
         config = ir.DictAttr(ir.Attribute.parse(hlo.backend_config(module, instruction).decode()))
         algorithm, reason = ir.StringAttr(config["choice"]).value.split(": ", 1)
         _, found, source = ir.StringAttr(config["description"]).value.rpartition(" at ")
-    op = next(op for op in native.OPERATIONS if instruction.custom_call_target.endswith("_" + op))
-    return Record(op, hlo.byte_size(operands[0].shape), algorithm, reason, source if found else "")
+        _, _, family, first, *_ = ir.DenseI64ArrayAttr(config["plan"])
+    target = instruction.custom_call_target
+    op = max((op for op in native.OPERATIONS if target.endswith("_" + op)), key=len)
+    nbytes = first if family == calls.Family.SYMMETRIC else hlo.byte_size(operands[0].shape)
+    return Record(op, nbytes, algorithm, reason, source if found else "")
 
 
 def _why_not_swapped(module: Any, part: reading.Part, marked: marker.Marker) -> str:

@@ -13,6 +13,7 @@ import jaxlib.version
 
 TARGET_PREFIX = "jax_rocm_ar_"
 GATE_TARGET = TARGET_PREFIX + "gate"
+_SYMMETRIC_CALLS = "write read put get signal wait barrier psum all_gather call return"
 OPERATIONS = (
     "psum",
     "pmax",
@@ -22,6 +23,7 @@ OPERATIONS = (
     "all_to_all",
     "ppermute",
     "psum_rms_norm",
+    *(f"symmetric_{call}" for call in _SYMMETRIC_CALLS.split()),
 )
 
 # By JAX's name for a platform. XLA accepts "rocm" as well as "ROCM", and then never finds it.
@@ -43,6 +45,11 @@ def _library_folder() -> Path:
     beside = Path(__file__).parent / "lib"
     installed = (Path(entry, "jax_rocm_ar", "_src", "lib") for entry in sys.path)
     return next((folder for folder in (beside, *installed) if folder.is_dir()), beside)
+
+
+def include_dir() -> str:
+    """The folder of `jax_rocm_ar.h`, which has device primitives for your own kernels."""
+    return str(_library_folder() / "include")
 
 
 def build_report() -> dict[str, str]:

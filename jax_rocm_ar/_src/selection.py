@@ -57,13 +57,15 @@ def _require_kernel(collective: Collective, topology: Topology) -> None:
     require_group(collective.groups, topology)
 
 
-def _find_rule(collective: Collective, topology: Topology) -> tuple[str, thresholds.Rule]:
-    """The rule, and the name of its table."""
-    link = topology.slowest_link(collective.groups)
-    tuned = thresholds.find_rule(topology.tuned, collective.op, collective.ranks)
+def find_rule(
+    op: str, groups: Sequence[Sequence[int]], topology: Topology
+) -> tuple[str, thresholds.Rule]:
+    """The rule, after the name of its table."""
+    link, ranks = topology.slowest_link(groups), max(map(len, groups))
+    tuned = thresholds.find_rule(topology.tuned, op, ranks)
     if tuned and (machine := topology.machine()) and machine.link == link:
         return "tuned", tuned
-    rule = thresholds.find_rule(thresholds.built_in(link), collective.op, collective.ranks)
+    rule = thresholds.find_rule(thresholds.built_in(link), op, ranks)
     assert rule, "the built-in tables are complete"
     return link, rule
 
@@ -75,7 +77,7 @@ def choose(collective: Collective, topology: Topology, chosen: options.Options) 
     if chosen.algorithm in options.algorithms(collective.op):
         return Choice(chosen.algorithm, "set by options", max_blocks)
 
-    table, rule = _find_rule(collective, topology)
+    table, rule = find_rule(collective.op, collective.groups, topology)
     size = collective.shard_bytes
     if size > rule.limit and chosen.fallback != "never":
         raise Unsuitable(f"{size} bytes is past the limit of {rule.limit} in the {table} table")

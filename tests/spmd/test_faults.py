@@ -1,6 +1,5 @@
 """Faults from which all ranks recover together."""
 
-import contextlib
 import dataclasses
 import re
 import time
@@ -12,33 +11,20 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
-from support import Ranks, assert_on_every_rank, local, small_integers, with_algorithm
+from support import (
+    Ranks,
+    assert_on_every_rank,
+    local,
+    run_into_fault,
+    small_integers,
+    with_algorithm,
+)
 
 import jax_rocm_ar as jra
 from jax_rocm_ar._src import native
 from jax_rocm_ar._src.runtime import discovery, lifecycle
-from jax_rocm_ar._src.runtime.exchange import Exchange
 
 pytestmark = pytest.mark.usefixtures("restarted")
-_exchange = []
-
-
-def meet():
-    if not _exchange:
-        _exchange.append(Exchange("tests"))
-    _exchange[0].gather(None, seconds=100)
-
-
-def run_into_fault(program, x):
-    """Returns the message. The call itself raises on the CPU, and fills its result on a GPU."""
-    results = None
-    meet()
-    with contextlib.suppress(jax.errors.JaxRuntimeError, ValueError):
-        results = [local(result) for result in jax.tree.leaves(program(x))]
-    meet()
-    with pytest.raises(jra.CollectiveError) as caught:
-        jra.check()
-    return str(caught.value), results
 
 
 def assert_recovers(ranks):

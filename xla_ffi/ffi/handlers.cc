@@ -47,6 +47,8 @@ void LaunchOrThrow(const Site& site, const Execution& execution) {
   switch (site.family()) {
     case Family::kCollective:
       return ExecuteCollective(site, execution);
+    case Family::kSymmetric:
+      return ExecuteSymmetric(site, execution);
     default:
       throw std::runtime_error("Malformed call: it is of no known family");
   }

@@ -6,7 +6,8 @@
 #include <nanobind/stl/vector.h>
 
 #include "ffi/handlers.h"
-#include "runtime/launch.h"
+#include "protocol/table.h"
+#include "runtime/pool.h"
 #include "runtime/runtime.h"
 
 namespace jra {
@@ -25,6 +26,10 @@ nb::dict Capsules(XLA_FFI_Handler_Bundle bundle) {
   if (bundle.initialize) stages["initialize"] = Capsule(bundle.initialize);
   stages["execute"] = Capsule(bundle.execute);
   return stages;
+}
+
+nb::tuple AsTuple(const platform::Handle& handle) {
+  return nb::make_tuple(nb::bytes(handle.bytes.data(), handle.bytes.size()), handle.descriptor);
 }
 
 void DefineHandlers(nb::module_& module) {
@@ -61,8 +66,7 @@ void DefineSetUp(nb::module_& module) {
   });
   module.def("export_arena", [](uint32_t slot) {
     const Device& device = TheRuntime().InSlot(slot);
-    const platform::Handle handle = platform::Export(device.hardware(), device.arena());
-    return nb::make_tuple(nb::bytes(handle.bytes.data(), handle.bytes.size()), handle.descriptor);
+    return AsTuple(platform::Export(device.hardware(), device.arena()));
   });
   module.def("import_arena", [](uint32_t slot, uint32_t peer, nb::bytes bytes, int descriptor) {
     TheRuntime().Import(slot, peer, {std::string(bytes.c_str(), bytes.size()), descriptor});
@@ -77,6 +81,37 @@ void DefineSetUp(nb::module_& module) {
     device.Greet(peer, greeting);
   });
   module.def("greetings", [](uint32_t slot) { return TheRuntime().InSlot(slot).Greetings(); });
+}
+
+// Pools go by number, since a class could be bound by only one of the extensions in a process.
+// Those that are open at exit are never destroyed: queued work may still use them.
+void DefinePools(nb::module_& module) {
+  static auto& pools = *new std::map<uint64_t, Pool>;
+  module.def("add_pool", [](uint64_t pool, size_t bytes) { pools.try_emplace(pool, bytes); });
+  module.def(
+      "allocate_pool",
+      [](uint64_t pool, uint32_t slot) { pools.at(pool).Allocate(TheRuntime().InSlot(slot)); },
+      WithoutGil());
+  module.def("export_pool", [](uint64_t pool, uint32_t slot) {
+    return AsTuple(pools.at(pool).Export(TheRuntime().InSlot(slot)));
+  });
+  module.def("import_pool",
+             [](uint64_t pool, uint32_t slot, uint32_t peer, nb::bytes bytes, int descriptor) {
+               pools.at(pool).Import(TheRuntime().InSlot(slot), peer,
+                                     {std::string(bytes.c_str(), bytes.size()), descriptor});
+             });
+  module.def("close_imports", [](uint64_t pool) { pools.at(pool).CloseImports(); }, WithoutGil());
+  module.def("remove_pool", [](uint64_t pool) { pools.erase(pool); }, WithoutGil());
+  module.def(
+      "publish",
+      [](uint64_t pool, uint32_t slot, uint32_t index, uint64_t key, size_t begin, size_t offset,
+         size_t end, const std::vector<uint32_t>& group) {
+        pools.at(pool).Publish(TheRuntime().InSlot(slot), index, key, {begin, offset, end}, group);
+      },
+      WithoutGil());
+  module.def(
+      "revoke", [](uint32_t slot, uint32_t index) { TheRuntime().InSlot(slot).List(index, {}); },
+      WithoutGil());
 }
 
 void DefineLifecycle(nb::module_& module) {
@@ -103,7 +138,12 @@ JRA_DEFINE_MODULE(JRA_MODULE_NAME, module) {
   module.attr("MAX_SLOTS") = jra::kMaxSlots;
   module.attr("PACKET_ROUND_BYTES") = jra::kPacketPairs * 8;
   module.attr("BULK_ROUND_BYTES") = jra::platform::kBulkRegionBytes;
+  module.attr("MAX_BUFFERS") = jra::kMaxBuffers;
+  module.attr("SCRATCH_BYTES") = jra::kScratchBytes;
+  module.attr("SIGNAL_BYTES") = sizeof(jra::SignalWords);
+  module.attr("TABLE_BYTES") = sizeof(jra::Table);
   jra::DefineHandlers(module);
   jra::DefineSetUp(module);
+  jra::DefinePools(module);
   jra::DefineLifecycle(module);
 }

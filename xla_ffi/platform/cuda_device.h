@@ -110,6 +110,14 @@ JRA_DEVICE void StorePackets(std::byte* address, PacketPair packets) {
 JRA_DEVICE void ReleaseWrites() {}
 JRA_DEVICE void AcquireWrites() {}
 
+JRA_DEVICE void AcquireFlags() {
+#if __CUDA_ARCH__ >= 900 && __CUDACC_VER_MAJOR__ >= 13
+  asm volatile("fence.acquire.sys;" ::: "memory");
+#else
+  asm volatile("fence.acq_rel.sys;" ::: "memory");
+#endif
+}
+
 JRA_DEVICE void FenceWrites() { __threadfence_system(); }
 
 JRA_DEVICE void StorePublishingFlag(uint64_t* flag, uint64_t value) {

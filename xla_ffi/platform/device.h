@@ -15,6 +15,7 @@
 //                                          then one thread calls the second
 //   LoadPublishingFlag, AcquireWrites      one thread polls with the first, then calls the
 //                                          second; readers pass a barrier after it
+//   AcquireFlags                           the same, after polling with LoadFlag
 //   FenceWrites                            this thread's writes land before anything that follows
 //   Clock, Backoff                         ticks; a pause in a wait, which is true when it is
 //                                          time to look for faults

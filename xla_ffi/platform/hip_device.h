@@ -136,6 +136,8 @@ JRA_DEVICE void AcquireWrites() {
   asm volatile("s_waitcnt vmcnt(0)" ::: "memory");
 }
 
+JRA_DEVICE void AcquireFlags() { AcquireWrites(); }
+
 // The counter behind wall_clock64(), which ticks at hipDeviceAttributeWallClockRate.
 JRA_DEVICE uint64_t Clock() { return __builtin_amdgcn_s_memrealtime(); }
 JRA_DEVICE bool Backoff(uint32_t polls) { return polls % 256 == 0; }

@@ -104,6 +104,7 @@ JRA_DEVICE void StorePackets(std::byte* address, PacketPair packets) {
 
 JRA_DEVICE void ReleaseWrites() {}
 JRA_DEVICE void AcquireWrites() {}
+JRA_DEVICE void AcquireFlags() {}
 JRA_DEVICE void FenceWrites() {}
 JRA_DEVICE void StorePublishingFlag(uint64_t* flag, uint64_t value) { StoreFlag(flag, value); }
 JRA_DEVICE uint64_t LoadPublishingFlag(const uint64_t* flag) { return LoadFlag(flag); }

@@ -5,14 +5,11 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "platform/limits.h"
+#include "protocol/directory.h"
+#include "protocol/sizes.h"
 
 namespace jra {
 
-inline constexpr uint32_t kMaxRanks = 8;   // in one group
-inline constexpr uint32_t kMaxSlots = 64;  // devices on one host; a slot is a device's index there
-inline constexpr uint32_t kMaxPeers = kMaxRanks - 1;
-inline constexpr uint32_t kNoPeer = kMaxPeers;
 inline constexpr uint32_t kPacketPairs = 1536;  // in a bank; each is 16 bytes, half of them data
 
 // The top bit keeps an epoch apart from zeroed memory.
@@ -48,6 +45,7 @@ struct alignas(256) Control {
   alignas(128) uint64_t greetings[kMaxSlots];
   BlockState blocks[platform::kMaxBlocks];
   TeamState teams[platform::kMaxBlocks];
+  DirectoryEntry directory[kMaxBuffers];
 };
 
 // Host memory, so that the host reads and writes it while kernels run. Only slow paths touch it.
@@ -55,6 +53,7 @@ struct HostPage {
   uint64_t fault;     // the first Fault that this device met
   uint64_t patience;  // ticks << 8 | the FaultKind to report when they have passed
   uint64_t departed;  // a bit for each slot whose process has exited or shut down
+  uint64_t dead;      // those of them that have exited
   uint32_t peer_signatures[kMaxSlots];  // of the other call, after a mismatch
 };
 

@@ -2,9 +2,7 @@
 // docs/protocol.md says why the rules are safe.
 #pragma once
 
-#include "platform/device.h"
-#include "protocol/arena.h"
-#include "protocol/fault.h"
+#include "protocol/waiting.h"
 
 namespace jra {
 
@@ -45,9 +43,6 @@ JRA_DEVICE void ForEachPeer(const Group& group, Peers peers, Visit visit) {
   }
 }
 
-JRA_DEVICE uint32_t RankOf(const Group& group, uint32_t peer) {
-  return peer + (peer >= group.rank);
-}
 JRA_DEVICE uint32_t NextEpoch(uint32_t epoch) { return (epoch + 1) | kFirstEpoch; }
 
 // Where `offset` of this block's bank for an epoch lies, from the start of a peer's channels.
@@ -69,24 +64,6 @@ JRA_DEVICE uint32_t PacketOffset(uint32_t index) {
   return uint32_t{offsetof(Bank, packets)} + platform::PacketPairOffset(index);
 }
 
-// Ends every wait on this device, and makes later kernels only fill their results.
-JRA_DEVICE void Abort(const Group& group, uint32_t kind, uint32_t peer) {
-  const uint32_t slot = peer == kNoPeer ? group.slot : group.slots[peer];
-  const uint32_t rank = peer == kNoPeer ? group.rank : RankOf(group, peer);
-  const uint32_t culprit = slot << kFaultPeerSlotShift | rank << kFaultPeerRankShift;
-  const uint32_t reporter = group.slot << kFaultReporterSlotShift | group.rank
-                                                                        << kFaultReporterRankShift;
-  platform::StoreFlag(&group.control->abort,
-                      uint64_t{group.signature} << 32 | reporter | culprit | kind);
-}
-
-// The state of one wait.
-struct Wait {
-  uint32_t polls = 0;
-  uint32_t verdict = 0;  // peer << 8 | FaultKind, if the last look found a reason to give up
-  uint64_t start = 0;
-};
-
 template <typename Fit>
 class Channels {
  public:
@@ -107,21 +84,21 @@ class Channels {
   JRA_DEVICE bool failed() const { return failed_ != 0; }
 
   // Sends every peer this round's header, and waits for theirs. With kPublishing, the headers also
-  // carry the release and acquire of the data before them.
-  template <bool kPublishing>
+  // carry the release of the data before them, and with kAcquiring the acquire.
+  template <bool kPublishing, bool kAcquiring = kPublishing>
   JRA_DEVICE void ExchangeHeaders() {
     const Group& group = this->group();
     if constexpr (platform::kIsGpu) {
       const uint32_t peer = TendedPeer();
       if (peer >= Fit::PeerCount(group) || !MaySend()) return;
       SendHeader<kPublishing>(group, peer);
-      AwaitHeader<kPublishing>(group, peer);
+      AwaitHeader<kAcquiring>(group, peer);
     } else {
       if (!MaySend()) return;
       ForEachPeer<Fit>(group, AllPeers{},
                        [&](uint32_t peer) JRA_LAMBDA { SendHeader<kPublishing>(group, peer); });
       ForEachPeer<Fit>(group, AllPeers{},
-                       [&](uint32_t peer) JRA_LAMBDA { AwaitHeader<kPublishing>(group, peer); });
+                       [&](uint32_t peer) JRA_LAMBDA { AwaitHeader<kAcquiring>(group, peer); });
     }
   }
 
@@ -130,6 +107,13 @@ class Channels {
   JRA_DEVICE bool KeepWaiting(Wait& wait, uint32_t peer = kNoPeer) {
     if (JRA_RARELY(platform::Backoff(++wait.polls))) LookForFaults<kForPeer>(wait, peer);
     return !failed();
+  }
+
+  // For a fault that is this rank's own.
+  JRA_DEVICE void Fail(FaultKind kind) {
+    if (failed()) return;
+    Abort(group(), static_cast<uint32_t>(kind), kNoPeer);
+    failed_ = 1;
   }
 
   // A barrier at which the block agrees on whether it has failed.
@@ -166,12 +150,6 @@ class Channels {
   }
 
  private:
-  // The block's last threads tend one peer each. Small calls give their wave no data, so headers
-  // travel beside the data and cost no hop of their own.
-  static JRA_DEVICE uint32_t TendedPeer() {
-    return platform::ThreadCount() - 1 - platform::ThreadIndex();
-  }
-
   template <typename Visit>
   static JRA_DEVICE void ForEachTendedPeer(const Group& group, Visit visit) {
     if constexpr (platform::kIsGpu) {
@@ -201,16 +179,16 @@ class Channels {
     kPublishing ? platform::StorePublishingFlag(flag, header) : platform::StoreFlag(flag, header);
   }
 
-  template <bool kPublishing>
+  template <bool kAcquiring>
   JRA_DEVICE void AwaitHeader(const Group& group, uint32_t peer) {
     const uint32_t epoch = EpochOfAny(peer);
     auto* flag = reinterpret_cast<uint64_t*>(Inbox(group, peer, epoch, offsetof(Bank, header)));
     uint64_t header;
     Wait wait;
     do {
-      header = kPublishing ? platform::LoadPublishingFlag(flag) : platform::LoadFlag(flag);
+      header = kAcquiring ? platform::LoadPublishingFlag(flag) : platform::LoadFlag(flag);
     } while (header >> 32 != epoch && KeepWaiting(wait, peer));
-    if (kPublishing) platform::AcquireWrites();
+    if (kAcquiring) platform::AcquireWrites();
     if (JRA_RARELY(static_cast<uint32_t>(header) != group.signature) && !failed()) {
       const Group& cold = this->group();
       platform::StoreFlag(&cold.host->peer_signatures[cold.slots[peer]],
@@ -221,10 +199,7 @@ class Channels {
   }
 
   JRA_DEVICE bool MaySend() {
-    if (JRA_RARELY(overlapped_) && !failed()) {
-      Abort(group(), static_cast<uint32_t>(FaultKind::kOverlap), kNoPeer);
-      failed_ = 1;
-    }
+    if (JRA_RARELY(overlapped_)) Fail(FaultKind::kOverlap);
     return !failed();
   }
 
@@ -236,31 +211,11 @@ class Channels {
     const uint64_t patience = platform::LoadFlag(&group.host->patience);
     const bool departed =
         kForPeer && platform::LoadFlag(&group.host->departed) >> group.slots[peer] & 1;
-    const uint64_t now = platform::Clock();
-    wait.start = wait.start ? wait.start : now;
-    const bool late = static_cast<int64_t>(now - wait.start) > static_cast<int64_t>(patience >> 8);
-    const uint32_t kind = departed ? static_cast<uint32_t>(FaultKind::kDeparted)
-                          : late   ? patience & 0xff
-                                   : 0;
-    const uint32_t verdict = kind ? peer << 8 | kind : 0;
-    // It takes two looks, with polls between them: the peer may have sent its data and then left.
-    if (verdict != 0 && verdict == wait.verdict && !failed()) {
+    const uint32_t kind = wait.Look(patience, departed, peer);
+    if (kind != 0 && !failed()) {
       Abort(group, kind, peer);
       failed_ = 1;
     }
-    wait.verdict = verdict;
-  }
-
-  JRA_DEVICE void SpreadFault(const Group& group) const {
-    platform::FenceWrites();  // The abort word may come from another wave.
-    platform::BlockBarrier();
-    const uint64_t fault = platform::LoadFlag(&group.control->abort);
-    if (TendedPeer() == 0 && platform::LoadFlag(&group.host->fault) == 0) {
-      platform::StoreFlag(&group.host->fault, fault);
-    }
-    ForEachTendedPeer(group, [&](uint32_t peer) JRA_LAMBDA {
-      platform::StoreFlag(&group.controls[peer]->abort, fault);
-    });
   }
 
   // Epochs are about to repeat, and an old packet must not pass for a new one.

@@ -15,6 +15,10 @@ enum class FaultKind : uint8_t {
   kOverlap,
   kMisplaced,
   kNotLaunched,
+  kFreed,
+  kNoSuchPeer,
+  kNoSuchRows,
+  kNoSuchSignal,
 };
 
 // Kernels put it together with shifts, in this order from the lowest bit.
@@ -27,6 +31,9 @@ struct Fault {
   uint64_t signature : 32;
 };
 static_assert(sizeof(Fault) == sizeof(uint64_t));
+
+// The peer_rank of a wait for a signal, which any rank might have sent.
+inline constexpr uint32_t kAnyRank = 15;
 
 inline constexpr uint32_t kFaultPeerSlotShift = 8;
 inline constexpr uint32_t kFaultPeerRankShift = 16;

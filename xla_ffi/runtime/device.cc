@@ -2,8 +2,10 @@
 
 #include <algorithm>
 #include <bit>
+#include <stdexcept>
 
 #include "kernels/registry.h"
+#include "kernels/symmetric_arguments.h"
 
 namespace jra {
 namespace {
@@ -30,6 +32,7 @@ Device::Device(int hardware, uint32_t slot, uint32_t slots)
       }
     }
   }
+  for (const void* entry : SymmetricEntries()) platform::Preload(hardware, entry);
   platform::Preload(hardware, WriteWordEntry());
   platform::Preload(hardware, CheckPlacementEntry());
 }
@@ -70,12 +73,25 @@ std::vector<uint64_t> Device::Greetings() {
   return greetings;
 }
 
+void Device::Zero(std::byte* memory, size_t bytes) {
+  platform::Zero(hardware_, stream_.get(), memory, bytes);
+}
+
+void Device::List(uint32_t index, const DirectoryEntry& entry) {
+  if (index >= kMaxBuffers) throw std::runtime_error("the directory has no such entry");
+  const std::scoped_lock lock(turn_);
+  platform::Copy(hardware_, stream_.get(), &control()->directory[index], &entry, sizeof(entry));
+}
+
 void Device::SetPatience(double seconds, FaultKind kind) {
   const auto ticks = static_cast<uint64_t>(std::min(seconds * ticks_per_second_, 0x1p55));
   std::atomic_ref(page().patience).store(ticks << 8 | static_cast<uint8_t>(kind));
 }
 
-void Device::MarkDeparted(uint64_t slots) { std::atomic_ref(page().departed).fetch_or(slots); }
+void Device::MarkDeparted(uint64_t slots, uint64_t dead_slots) {
+  std::atomic_ref(page().departed).fetch_or(slots);
+  std::atomic_ref(page().dead).fetch_or(dead_slots);
+}
 
 std::optional<Fault> Device::ReportedFault() const {
   return AsFault(std::atomic_ref(page().fault).load());

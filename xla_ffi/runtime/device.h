@@ -30,9 +30,13 @@ class Device {
   void Greet(uint32_t peer, uint64_t greeting);
   std::vector<uint64_t> Greetings();
 
+  void Zero(std::byte* memory, size_t bytes);
+  // Kernels that start after this see the entry.
+  void List(uint32_t index, const DirectoryEntry& entry);
+
   // A wait that lasts longer ends with a fault of that kind.
   void SetPatience(double seconds, FaultKind kind);
-  void MarkDeparted(uint64_t slots);
+  void MarkDeparted(uint64_t slots, uint64_t dead_slots);
 
   // What a kernel of this device has reported. Costs one load.
   std::optional<Fault> ReportedFault() const;

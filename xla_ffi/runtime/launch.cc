@@ -1,68 +1,13 @@
 #include "runtime/launch.h"
 
 #include <algorithm>
-#include <bit>
-#include <stdexcept>
 
 namespace jra {
 namespace {
 
-void Require(bool condition, const char* problem) {
-  if (!condition) throw std::runtime_error(std::string("Malformed call: ") + problem);
-}
-
-uint32_t DivideUp(uint32_t count, uint32_t divisor) { return (count + divisor - 1) / divisor; }
-uint32_t RoundUp(uint32_t count, uint32_t unit) { return DivideUp(count, unit) * unit; }
-
-Shards SplitBuffer(Buffer buffer, Split split, uint32_t ranks, uint32_t word_bytes) {
-  Require(!buffer.bytes.empty() && buffer.bytes.size() <= kMaxBufferBytes,
-          "a buffer is empty or larger than 2 GiB");
-  std::byte* base = buffer.bytes.data();
-  const uint32_t bytes = buffer.bytes.size();
-  if (split == Split::kWhole) return {base, bytes, bytes, 0, bytes};
-  if (split == Split::kSlices) {
-    const uint32_t slice = RoundUp(DivideUp(bytes, ranks), word_bytes);
-    return {base, bytes, slice, slice, slice};
-  }
-  Require(
-      buffer.run_bytes > 0 && buffer.run_bytes <= bytes && bytes % (buffer.run_bytes * ranks) == 0,
-      "a buffer does not split evenly among the ranks");
-  const uint32_t run = buffer.run_bytes;
-  // Exact for dividends below 2^31 (Granlund and Montgomery, 1994).
-  const uint32_t shift = 31 + std::bit_width(run - 1);
-  const uint32_t reciprocal = (uint64_t{1} << shift) / run + 1;
-  return {base, bytes, bytes / ranks, run, run, run * (ranks - 1), reciprocal, shift};
-}
-
-bool IsAligned(const std::byte* address, uint32_t bytes) {
-  return !platform::kIsGpu || reinterpret_cast<uintptr_t>(address) % bytes == 0;
-}
-
-bool IsRagged(const Shards& shards, uint32_t ranks, uint32_t word_bytes) {
-  return !IsAligned(shards.base, word_bytes) || shards.run_bytes % word_bytes != 0 ||
-         shards.shard_bytes * (shards.shard_stride ? ranks : 1) != shards.buffer_bytes;
-}
-
-const void* ChooseVariant(const Variants& variants, uint32_t ranks, bool ragged) {
-  if (ragged) return variants.for_any;
-  return ranks == 2   ? variants.for_2
-         : ranks == 4 ? variants.for_4
-         : ranks == 8 ? variants.for_8
-                      : variants.for_any;
-}
-
-uint32_t MaxBlocks(const Call& call) {
-  return std::clamp(call.max_blocks, 1u, platform::kMaxBlocks);
-}
-
 // With fewer words a block is not worth its start; with more, its stores queue behind each other.
 uint32_t MinBlockWords(const Call& call) {
   return call.min_block_words ? call.min_block_words : call.bulk ? 256 : 128;
-}
-
-// The extra wave tends the headers.
-uint32_t ThreadsFor(uint32_t words) {
-  return std::min(RoundUp(words, platform::kWaveSize) + platform::kWaveSize, platform::kMaxThreads);
 }
 
 void CheckBuffers(const NormCall& norm, uint32_t rows) {
@@ -118,9 +63,7 @@ void LaunchCollective(const Device& device, platform::Stream stream, const Group
   const void* entry = ChooseVariant(variants, group.size, ragged);
 
   const uint32_t words = DivideUp(arguments.input.shard_bytes, word_bytes);
-  const uint32_t block_words =
-      RoundUp(std::max(DivideUp(words, MaxBlocks(call)), std::min(MinBlockWords(call), words)),
-              platform::kWaveSize);
+  const uint32_t block_words = BlockWords(words, call.max_blocks, MinBlockWords(call));
   arguments.shard_words = words;
   arguments.block_words = block_words;
   platform::Launch(device.hardware(), stream, entry, DivideUp(words, block_words),
@@ -136,8 +79,8 @@ void LaunchNorm(const Device& device, platform::Stream stream, const Group& grou
   CheckBuffers(norm, rows);
 
   // The grid fixes the order in which squares are summed, so it does not depend on the algorithm.
-  const uint32_t block_rows = DivideUp(rows, MaxBlocks(call));
-  const uint32_t team_shift = TeamShift(norm, rows, MaxBlocks(call));
+  const uint32_t block_rows = DivideUp(rows, ClampBlocks(call.max_blocks));
+  const uint32_t team_shift = TeamShift(norm, rows, ClampBlocks(call.max_blocks));
   const uint32_t columns = norm.hidden >> team_shift;
   const uint32_t segment_bytes = block_rows * columns * element_bytes;
   const Shards segment = SplitBuffer({norm.input.first(segment_bytes)}, call.kernel.input,

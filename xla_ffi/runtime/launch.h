@@ -7,16 +7,9 @@
 #include "kernels/arguments.h"
 #include "kernels/registry.h"
 #include "runtime/device.h"
+#include "runtime/grids.h"
 
 namespace jra {
-
-// Kernels count bytes in 32 bits.
-inline constexpr size_t kMaxBufferBytes = size_t{1} << 31;
-
-struct Buffer {
-  std::span<std::byte> bytes;
-  size_t run_bytes = 0;  // for Split::kRuns: how much of a shard is contiguous
-};
 
 struct Call {
   const Kernel& kernel;

@@ -23,9 +23,14 @@ std::string Reporter::Explain(Fault fault, uint32_t peer_signature, double timeo
   const auto rank = [&](int index, size_t slot) {
     return "rank " + std::to_string(index) + " (" + devices_.at(slot) + ")";
   };
-  const std::string peer = rank(fault.peer_rank, fault.peer_slot);
+  const std::string peer =
+      fault.peer_rank == kAnyRank ? "its signal" : rank(fault.peer_rank, fault.peer_slot);
   constexpr const char* kSameCalls =
       "Every rank must make the same calls, with the same options, in the same order.";
+  const char* const advice = fault.peer_rank == kAnyRank
+                                 ? "Some rank must send it; a wait for an equal value also misses "
+                                   "one that has been passed."
+                                 : kSameCalls;
 
   std::ostringstream text;
   text << call(fault.signature, "A collective") << " on "
@@ -33,7 +38,7 @@ std::string Reporter::Explain(Fault fault, uint32_t peer_signature, double timeo
   switch (static_cast<FaultKind>(fault.kind)) {
     case FaultKind::kNone:
     case FaultKind::kTimeout:
-      text << "waited " << timeout_seconds << " s for " << peer << ". " << kSameCalls
+      text << "waited " << timeout_seconds << " s for " << peer << ". " << advice
            << " Raise init(timeout=...) if it was still compiling.";
       break;
     case FaultKind::kMismatch:
@@ -48,7 +53,7 @@ std::string Reporter::Explain(Fault fault, uint32_t peer_signature, double timeo
       text << "was waiting for " << peer << " when Ctrl-C was pressed.";
       break;
     case FaultKind::kShutdown:
-      text << "was still waiting for " << peer << " at shutdown(). " << kSameCalls;
+      text << "was still waiting for " << peer << " at shutdown(). " << advice;
       break;
     case FaultKind::kOverlap:
       text << "ran at the same time as another on that device. Keep the calls on one stream: drop "
@@ -56,6 +61,20 @@ std::string Reporter::Explain(Fault fault, uint32_t peer_signature, double timeo
       break;
     case FaultKind::kNotLaunched:
       text << "could not be launched; the error that its process got says why.";
+      break;
+    case FaultKind::kFreed:
+      text << "used a buffer that has been freed, by free(), its pool's close() or shutdown(). "
+              "Allocate it again, and pass the new one.";
+      break;
+    case FaultKind::kNoSuchPeer:
+      text << "was given a peer outside its group. Peers count from 0, as axis_index does.";
+      break;
+    case FaultKind::kNoSuchRows:
+      text << "was given an `at` that is negative, or from which its rows pass the buffer's end.";
+      break;
+    case FaultKind::kNoSuchSignal:
+      text << "was given a signal that the buffer does not have. They count from 0; allocate it "
+              "with more if you need them.";
       break;
     case FaultKind::kMisplaced:
       text << "was traced or exported for the same devices in another order. Do that again, with "

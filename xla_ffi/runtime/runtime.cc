@@ -63,14 +63,8 @@ void Runtime::Connect(uint32_t slot, uint32_t local_peer) {
 void Runtime::Import(uint32_t slot, uint32_t remote_peer, const platform::Handle& handle) {
   Device& device = InSlot(slot);
   if (device.Reaches(remote_peer)) return;
-  auto mapping = imports_.find(remote_peer);
-  if (mapping != imports_.end() && platform::ImportServesPeers()) {
-    platform::EnablePeerAccess(device.hardware(), mapping->second.hardware);
-  } else {
-    auto memory = platform::Import(device.hardware(), handle, ArenaBytes(members_.size()));
-    mapping = imports_.emplace(remote_peer, Mapping{std::move(memory), device.hardware()});
-  }
-  device.Attach(remote_peer, mapping->second.memory.get());
+  device.Attach(remote_peer,
+                imports_.Open(device.hardware(), remote_peer, handle, ArenaBytes(members_.size())));
 }
 
 void Runtime::Start(double timeout_seconds, std::vector<uint64_t> open,
@@ -115,7 +109,7 @@ void Runtime::Observe(std::optional<Watchdog::Observation> news) {
   for (const auto& [slot, device] : devices_) {
     device->SetPatience(
         kind == FaultKind::kTimeout ? timeout_seconds_.load() : kShortPatienceSeconds, kind);
-    device->MarkDeparted(observation_.departed_slots);
+    device->MarkDeparted(observation_.departed_slots, observation_.dead_slots);
     if (const auto fault = device->ReportedFault(); fault && !has_spread_) Spread(*device, *fault);
   }
 }

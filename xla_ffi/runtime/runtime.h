@@ -11,6 +11,7 @@
 #include <string>
 
 #include "runtime/device.h"
+#include "runtime/imports.h"
 #include "runtime/reporter.h"
 #include "runtime/watchdog.h"
 
@@ -57,11 +58,6 @@ class Runtime {
   Reporter& reporter() { return reporter_; }
 
  private:
-  struct Mapping {
-    platform::Memory memory;
-    int hardware;
-  };
-
   void Observe(std::optional<Watchdog::Observation> news);
   void Spread(Device& device, Fault fault);
   std::string Explain(const Device& device, Fault fault) const;
@@ -69,7 +65,7 @@ class Runtime {
   std::vector<Member> members_;
   std::map<uint32_t, std::unique_ptr<Device>> devices_;
   std::map<int, Device*> by_ordinal_;
-  std::multimap<uint32_t, Mapping> imports_;
+  Imports imports_;
   std::vector<uint64_t> open_;
   std::atomic<double> timeout_seconds_ = 0;
   Reporter reporter_;

@@ -49,7 +49,7 @@ void Watchdog::Watch(std::vector<Lifeline> lifelines,
                      const std::function<void(Observation)>& observe) {
   std::vector<pollfd> sockets;
   for (const Lifeline& lifeline : lifelines) sockets.push_back({lifeline.descriptor, POLLRDHUP, 0});
-  uint64_t departed = 0;
+  uint64_t departed = 0, dead = 0;
   uint32_t seen_interrupts = interrupts;
   std::chrono::steady_clock::time_point interrupted_until;
   while (!stopping_) {
@@ -57,6 +57,10 @@ void Watchdog::Watch(std::vector<Lifeline> lifelines,
       for (size_t i = 0; i < sockets.size(); ++i) {
         if (sockets[i].revents == 0) continue;
         departed |= lifelines[i].slots;
+        // A process in shutdown() only stops writing. POLLHUP needs no asking.
+        sockets[i].events = 0;
+        if (sockets[i].revents == POLLRDHUP) continue;
+        dead |= lifelines[i].slots;
         sockets[i].fd = -1;
       }
     }
@@ -65,7 +69,7 @@ void Watchdog::Watch(std::vector<Lifeline> lifelines,
       seen_interrupts = count;
       interrupted_until = now + kInterruptLasts;
     }
-    observe({departed, now < interrupted_until});
+    observe({departed, dead, now < interrupted_until});
   }
 }
 

@@ -19,6 +19,7 @@ class Watchdog {
  public:
   struct Observation {
     uint64_t departed_slots;
+    uint64_t dead_slots;
     bool interrupted;  // Ctrl-C was pressed in the last few seconds
   };
 

@@ -61,16 +61,34 @@ def _pass_through(editor: hlo.Editor, instruction: Any, token: Any) -> Any:
     return editor.element(call, len(shapes))
 
 
+def _users_kernels(editor: hlo.Editor) -> set[int]:
+    """The foreign calls that depend on a symmetric buffer's table, and so may wait for peers."""
+    kernels, reached = set(), set()
+    for instruction in editor.computation.instructions:
+        target = instruction.custom_call_target
+        if hlo.is_our_collective(instruction):
+            if target.endswith("_symmetric_call"):
+                reached.add(instruction.id)
+        elif reached.intersection(instruction.operand_ids):
+            reached.add(instruction.id)
+            if target:
+                kernels.add(instruction.id)
+    return kernels
+
+
 def order_collectives(module: Any) -> None:
     communicating: set[int] = set()
     for editor in hlo.editors(module):
         token = None
+        users_kernels = _users_kernels(editor)
         for instruction in list(editor.computation.instructions):
             if hlo.is_our_collective(instruction):
                 token = token or editor.add("after-all", hlo.token_shape(), [])
                 token = _pass_through(editor, instruction, token)
-            elif hlo.is_xla_collective(instruction) or communicating.intersection(
-                instruction.called_computation_ids
+            elif (
+                hlo.is_xla_collective(instruction)
+                or communicating.intersection(instruction.called_computation_ids)
+                or instruction.id in users_kernels
             ):
                 if token:
                     _hold_back(editor, instruction, token)

@@ -5,14 +5,13 @@ waiting for this one's next `gather`.
 """
 
 import contextlib
-import json
-import os
 import secrets
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
 
+from jax_rocm_ar._src.runtime import handles
 from jax_rocm_ar._src.runtime.neighbours import Neighbours
 from jax_rocm_ar._src.runtime.topology import Member, Pair
 
@@ -102,25 +101,16 @@ class Arenas:
         for slot in self._local:
             with self._closing(slot, remote, "exporting the arena"):
                 exported[slot] = self._module.export_arena(slot)
-        neighbours.send(
-            json.dumps([(slot, data.hex()) for slot, (data, _) in exported.items()]).encode(),
-            [descriptor for _, descriptor in exported.values() if descriptor >= 0],
-        )
-        for process in sorted({self._host[slot].process for slot in remote}):
-            message, descriptors = neighbours.receive(process)
-            handles = {
-                peer: (bytes.fromhex(data), descriptors[index] if descriptors else -1)
-                for index, (peer, data) in enumerate(json.loads(message or "[]"))
-            }
+        others = sorted({self._host[slot].process for slot in remote})
+        with handles.swapped(neighbours, others, exported) as received:
             for slot, peer in self._open_pairs():
-                if peer in handles:
+                process = self._host[peer].process
+                if peer in received.get(process, {}):
                     with self._closing(slot, [peer], "opening a peer's arena"):
-                        self._module.import_arena(slot, peer, *handles[peer])
-                elif self._host[peer].process == process:
+                        self._module.import_arena(slot, peer, *received[process][peer])
+                elif process in others:
                     # If the process sent no handle, it knows the cause and reports it.
-                    self._close(slot, peer, "" if message else _UNREACHABLE)
-            for descriptor in descriptors:
-                os.close(descriptor)
+                    self._close(slot, peer, "" if process in received else _UNREACHABLE)
 
     def _check_greetings(self, slot: int, greeting: int) -> None:
         with self._closing(slot, self._peers(slot), "reading the test writes"):

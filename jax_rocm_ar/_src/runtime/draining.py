@@ -21,7 +21,13 @@ def queue_fences(platform: str) -> list[jax.Array]:
     # On the CPU, programs on one device and those on several stand in different queues.
     everywhere = NamedSharding(Mesh(np.array(devices), ("devices",)), PartitionSpec())
     zeros = np.zeros(_FENCE_ELEMENTS, np.float32)
-    return [_fence(jax.device_put(zeros, place)) for place in (*devices, everywhere)]
+    with jax.set_mesh(None):
+        return [_fence(jax.device_put(zeros, place)) for place in (*devices, everywhere)]
+
+
+def pending(platform: str) -> list[jax.Array]:
+    """Also covers the results that other threads hold."""
+    return [*queue_fences(platform), *jax.live_arrays(platform)]
 
 
 def wait_for(arrays: list[jax.Array]) -> None:

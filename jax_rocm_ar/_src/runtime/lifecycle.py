@@ -1,5 +1,6 @@
 """`init`, `shutdown` and `check`."""
 
+import contextlib
 import dataclasses
 import functools
 import math
@@ -7,7 +8,7 @@ import numbers
 import signal
 import threading
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 import jax
 
@@ -17,7 +18,8 @@ from jax_rocm_ar._src.runtime import discovery, draining
 from jax_rocm_ar._src.runtime.arenas import Arenas
 from jax_rocm_ar._src.runtime.exchange import Exchange
 from jax_rocm_ar._src.runtime.neighbours import Neighbours
-from jax_rocm_ar._src.runtime.topology import Member, Topology, pairs_of
+from jax_rocm_ar._src.runtime.session import Session
+from jax_rocm_ar._src.runtime.topology import Topology, pairs_of
 
 DEFAULT_TIMEOUT = 600.0
 # Processes start unevenly, whatever the bound on a kernel's wait.
@@ -30,69 +32,61 @@ class _Platform:
 
     def __init__(self, name: str) -> None:
         self.name = name
-        self.running = False
+        self.session: Session | None = None  # while it runs
         self.topology: Topology | None = None
         self._exchange = Exchange(f"init/{name}", name)
-        self._neighbours: Neighbours | None = None
-        self._host: list[Member] = []
+        self._starts = 0
+        self._retired_pools: set[int] = set()
 
     def start(self, timeout: float) -> None:
-        if self.running:
+        seconds = min(max(timeout, _MIN_MEETING_SECONDS), _MAX_MEETING_SECONDS)
+        if session := self.session:
             self.check()
-            if self._neighbours:
-                native.backend(self.name).module.set_timeout(timeout)
-            return
-        self._set_up(min(max(timeout, _MIN_MEETING_SECONDS), _MAX_MEETING_SECONDS))
-        if self._neighbours:
-            self._start_kernels(self._neighbours, timeout)
-        self.running = True
+            if session.neighbours:
+                session.module.set_timeout(timeout)
+        else:
+            session = self._set_up(seconds)
+            if session.neighbours:
+                _start_kernels(session, session.neighbours, timeout)
+        session.meeting_seconds = seconds
+        self.session = session
 
-    def _set_up(self, seconds: float) -> None:
+    def _set_up(self, seconds: float) -> Session:
         gather = functools.partial(self._exchange.gather, seconds=seconds)
         topology = discovery.discover(self.name, gather)
+        self._free_retired_pools()
+        self._starts += 1
+        session = Session(topology, number=self._starts)
         if not topology.problem:
             here, process = discovery.host_identity(), self._exchange.process
-            self._host = [member for member in topology.members.values() if member.host == here]
-            others = sorted({member.process for member in self._host} - {process})
-            self._neighbours = Neighbours(process, others, gather, seconds)
-            local = jax.local_devices(backend=self.name)
-            arenas = Arenas(native.backend(self.name).module, self._host, local)
-            topology = dataclasses.replace(
-                topology, closed=arenas.connect(self._neighbours, gather)
-            )
+            session.module = native.backend(self.name).module
+            session.host = [member for member in topology.members.values() if member.host == here]
+            others = sorted({member.process for member in session.host} - {process})
+            session.neighbours = Neighbours(process, others, gather, seconds)
+            arenas = Arenas(session.module, session.host, jax.local_devices(backend=self.name))
+            closed = arenas.connect(session.neighbours, gather)
+            topology = session.topology = dataclasses.replace(topology, closed=closed)
         if topology != self.topology:
             if self.topology:
                 jax.clear_caches()  # They hold choices that were made for the old one.
             self.topology = topology
             _warn_about(topology)
+        return session
 
-    def _start_kernels(self, neighbours: Neighbours, timeout: float) -> None:
-        assert self.topology
-        obstacle = self.topology.obstacle
-
-        def mask(flags: Iterable[bool]) -> int:
-            return sum(flag << slot for slot, flag in enumerate(flags))
-
-        native.backend(self.name).module.start(
-            timeout,
-            [mask(not obstacle((a.id, b.id)) for b in self._host) for a in self._host],
-            [
-                (connection.fileno(), mask(member.process == process for member in self._host))
-                for process, connection in neighbours.connections.items()
-            ],
-            # A program with a handler of its own may well carry on after Ctrl-C.
-            signal.getsignal(signal.SIGINT) is signal.default_int_handler,
-        )
+    def _free_retired_pools(self) -> None:
+        """Only when no other process can still have them mapped."""
+        while self._retired_pools:
+            native.backend(self.name).module.remove_pool(self._retired_pools.pop())
 
     def stop(self) -> None:
-        neighbours, self._neighbours, self.running = self._neighbours, None, False
-        if not neighbours:
+        session, self.session = self.session, None
+        if not session or not (neighbours := session.neighbours):
             return
-        module = native.backend(self.name).module
+        module = session.module
 
         earlier_fault = module.find_fault()
         # A call that outlived this would meet a peer's first call after the next init.
-        pending = [*draining.queue_fences(self.name), *jax.live_arrays(self.name)]
+        pending = draining.pending(self.name)
 
         def drain() -> None:
             draining.wait_for(pending)
@@ -111,6 +105,13 @@ class _Platform:
             neighbours.receive(process)
         module.stop()
         neighbours.close()
+        for forget in session.on_stop:
+            forget()
+        for pool in session.pools:
+            module.close_imports(pool)
+        self._retired_pools |= session.pools
+        if not neighbours.connections:
+            self._free_retired_pools()
         if not earlier_fault and (fault := module.find_fault()):
             message = f"jax_rocm_ar: a queued call failed during shutdown(). {fault}"
             warnings.warn(message, RuntimeWarning, stacklevel=3)
@@ -119,6 +120,24 @@ class _Platform:
         module = native.backend(self.name).module
         if fault := module and module.find_fault():
             raise CollectiveError(fault)
+
+
+def _start_kernels(session: Session, neighbours: Neighbours, timeout: float) -> None:
+    host, obstacle = session.host, session.topology.obstacle
+
+    def mask(flags: Iterable[bool]) -> int:
+        return sum(flag << slot for slot, flag in enumerate(flags))
+
+    session.module.start(
+        timeout,
+        [mask(not obstacle((a.id, b.id)) for b in host) for a in host],
+        [
+            (connection.fileno(), mask(member.process == process for member in host))
+            for process, connection in neighbours.connections.items()
+        ],
+        # A program with a handler of its own may well carry on after Ctrl-C.
+        signal.getsignal(signal.SIGINT) is signal.default_int_handler,
+    )
 
 
 def _warn_about(topology: Topology) -> None:
@@ -143,7 +162,7 @@ def _warn_about(topology: Topology) -> None:
         )
 
 
-_lock = threading.RLock()
+lock = threading.RLock()
 _platforms: dict[str, _Platform] = {}
 
 
@@ -169,7 +188,7 @@ def init(timeout: float = DEFAULT_TIMEOUT) -> None:
     """
     if not isinstance(timeout, numbers.Real) or not 0 < timeout < math.inf:
         raise ValueError(f"timeout must be a positive, finite number of seconds, not {timeout!r}.")
-    with _lock:
+    with lock:
         _platform(default_platform())
         for platform in _platforms.values():
             if platform.name == default_platform() or platform.topology:
@@ -178,7 +197,7 @@ def init(timeout: float = DEFAULT_TIMEOUT) -> None:
 
 def shutdown() -> None:
     """Finishes queued collectives and stops. Every process calls it; `init` then clears faults."""
-    with _lock:
+    with lock:
         for platform in _platforms.values():
             platform.stop()
 
@@ -194,13 +213,12 @@ def check() -> None:
 
 def start_if_alone(name: str) -> Topology:
     """The platform's topology. Starts its runtime, unless that needs other processes to join in."""
-    with _lock:
+    with lock:
         platform = _platform(name)
-        if not platform.running and jax.process_count(name) == 1:
+        if not platform.session and jax.process_count(name) == 1:
             platform.start(DEFAULT_TIMEOUT)
-        if platform.running:
-            assert platform.topology
-            return platform.topology
+        if platform.session:
+            return platform.session.topology
         if name != default_platform():
             return Topology(
                 name, problem="with several processes only the default platform is set up"
@@ -209,3 +227,11 @@ def start_if_alone(name: str) -> Topology:
             f"There are {jax.process_count()} processes, so each must call jax_rocm_ar.init(), "
             "after jax.distributed.initialize() and before its first collective."
         )
+
+
+@contextlib.contextmanager
+def holding(name: str) -> Iterator[Session]:
+    """The platform's session, which cannot end inside the `with` block."""
+    with lock:
+        topology = start_if_alone(name)
+        yield _platform(name).session or Session(topology)

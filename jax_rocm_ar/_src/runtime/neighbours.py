@@ -82,9 +82,13 @@ class Neighbours:
         self.connections[other] = connection
         _sockets.add(connection)
 
-    def send(self, message: bytes, descriptors: list[int] | None = None) -> None:
-        """Sends to all. A process that has gone shows when we next receive from it."""
-        for connection in self.connections.values():
+    def send(
+        self, message: bytes, descriptors: list[int] | None = None, to: list[int] | None = None
+    ) -> None:
+        """By default to all. A process that has gone shows when we next receive from it."""
+        for process, connection in self.connections.items():
+            if to is not None and process not in to:
+                continue
             with contextlib.suppress(OSError):
                 socket.send_fds(connection, [message], descriptors or [], socket.MSG_NOSIGNAL)
 

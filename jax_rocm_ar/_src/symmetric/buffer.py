@@ -1,0 +1,312 @@
+"""The handle of a symmetric buffer, and the calls that a program makes on it."""
+
+import dataclasses
+import numbers
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jax_rocm_ar._src import collective, compat, native, selection
+from jax_rocm_ar._src.errors import CollectiveError
+from jax_rocm_ar._src.ops import twins
+from jax_rocm_ar._src.symmetric import primitive
+from jax_rocm_ar._src.symmetric.primitive import Request, Signalling, Until
+from jax_rocm_ar._src.symmetric.spec import Spec
+
+Result = TypeVar("Result")
+
+# What frees each live buffer, by the serial number on its ticket.
+live: dict[int, Callable[[], None]] = {}
+
+_SIGNALLING = {"add": Signalling.ADD, "set": Signalling.SET}
+_UNTIL = {"at_least": Until.AT_LEAST, "equal": Until.EQUAL}
+
+
+def _choose(name: str, choices: dict[str, Result], key: str) -> Result:
+    if key not in choices:
+        raise ValueError(f"{name} must be {' or '.join(map(repr, choices))}, not {key!r}.")
+    return choices[key]
+
+
+def _integer(name: str, value: Any) -> Any:
+    if isinstance(value, bool) or not (
+        isinstance(value, numbers.Integral)
+        or (getattr(value, "shape", None) == () and jnp.issubdtype(value.dtype, jnp.integer))
+    ):
+        raise TypeError(f"{name} must be an integer or an integer scalar, not {value!r}.")
+    return value if isinstance(value, jax.Array) else int(value)
+
+
+def _index(name: str, value: Any, count: int, why: str) -> Any:
+    """An int32 that is out of range if `value` is. The kernel checks those that are traced."""
+    value = _integer(name, value)
+    if isinstance(value, int):
+        if not 0 <= value < count:
+            raise IndexError(f"{name}={value} is out of range: {why}.")
+        return np.int32(value)
+    if value.dtype.itemsize > 4:
+        value = jnp.where((value >= 0) & (value < count), value.astype(jnp.int32), -1)
+    return value.astype(jnp.int32)
+
+
+def _counter(value: Any) -> Any:
+    value = _integer("value", value)
+    if not isinstance(value, int):
+        return value if value.dtype.itemsize == 4 else value.astype(jnp.uint32)
+    if not -(2**31) <= value < 2**32:
+        raise ValueError(f"value={value} does not fit a signal, which has 32 bits.")
+    return np.uint32(value % 2**32)
+
+
+def _axes(axis_name: Any) -> tuple[Any, ...]:
+    axes = tuple(axis_name) if isinstance(axis_name, tuple | list) else (axis_name,)
+    manual = jax.sharding.get_abstract_mesh().manual_axes
+    if manual and not (axes and set(axes) <= set(manual) and len(set(axes)) == len(axes)):
+        raise ValueError(f"axis_name must name some of the axes {manual}, not {axis_name!r}.")
+    return axes
+
+
+@jax.tree_util.register_pytree_node_class
+class Buffer:
+    """The handle of a buffer that every rank holds. `empty` and `Pool.empty` make one.
+
+    Close over it, or pass it through `jit` and `shard_map` with `PartitionSpec()`. Its calls go
+    inside `shard_map`, and run in program order, also with those on other buffers.
+
+    `peer` is an index along `axis_name`, as from `lax.axis_index`. `at` counts rows: positions in
+    the first dimension. These two, `signal` and `value` may be traced.
+    """
+
+    def __init__(self, spec: Spec, ticket: Any) -> None:
+        self._spec = spec
+        self._ticket = ticket
+
+    @property
+    def name(self) -> str:
+        return self._spec.name
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self._spec.shape
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self._spec.dtype
+
+    @property
+    def signals(self) -> int:
+        return self._spec.signals
+
+    def __repr__(self) -> str:
+        return f"<symmetric buffer {self._spec}>"
+
+    def tree_flatten(self) -> tuple[tuple[Any], Spec]:
+        return (self._live_ticket(),), self._spec
+
+    @classmethod
+    def tree_unflatten(cls, spec: Spec, leaves: tuple[Any]) -> "Buffer":
+        return cls(spec, *leaves)
+
+    def free(self) -> None:
+        """Returns the space to its pool, once every rank's queued work has finished.
+
+        Every process of the pool calls it, outside `jit`.
+        """
+        if compat.is_tracing():
+            raise TypeError(f"Free the symmetric buffer {self._spec} outside jit and shard_map.")
+        self._ticket = np.asarray(self._ticket)
+        live[int(self._live_ticket()[1])]()
+
+    def write(self, x: Any, *, at: Any = 0) -> None:
+        """Stores `x`, which is some rows or a single one, in this rank's buffer."""
+        x, rows = self._as_rows(x)
+        self._transfer(self._request("write", rows=rows), x, at=at)
+
+    def read(self, *, at: Any = 0, rows: int | None = None, signal: Any = None) -> jax.Array:
+        """Some rows of this rank's buffer; by default all from `at` on.
+
+        With `signal` it first does what `wait(signal)` does, which saves a launch.
+        """
+        request = self._fetching("read", (), at, rows)
+        if signal is not None:
+            request = dataclasses.replace(request, signalling=Signalling.AWAIT)
+        return self._transfer(request, at=at, signal=signal)
+
+    def put(
+        self,
+        x: Any,
+        axis_name: Any,
+        *,
+        peer: Any,
+        at: Any = 0,
+        signal: Any = None,
+        value: Any = 1,
+        op: str = "add",
+    ) -> None:
+        """Stores `x` in a peer's buffer. With `signal`, it then does what `Buffer.signal` does."""
+        x, rows = self._as_rows(x)
+        how = _choose("op", _SIGNALLING, op)
+        signalling = Signalling.NONE if signal is None else how
+        request = self._request("put", _axes(axis_name), rows=rows, signalling=signalling)
+        self._transfer(request, x, peer=peer, at=at, signal=signal, value=value)
+
+    def get(self, axis_name: Any, *, peer: Any, at: Any = 0, rows: int | None = None) -> jax.Array:
+        """Some rows of a peer's buffer; by default all from `at` on."""
+        return self._transfer(self._fetching("get", _axes(axis_name), at, rows), peer=peer, at=at)
+
+    def signal(
+        self, signal: Any, axis_name: Any, *, peer: Any, value: Any = 1, op: str = "add"
+    ) -> None:
+        """Adds `value` to a peer's signal, or with `op="set"` sets it.
+
+        A rank that has waited for it sees all that this rank wrote before, in any buffer.
+        """
+        signalling = _choose("op", _SIGNALLING, op)
+        request = self._request("signal", _axes(axis_name), signalling=signalling)
+        self._transfer(request, peer=peer, signal=_integer("signal", signal), value=value)
+
+    def wait(self, signal: Any, value: Any = None, *, until: str = "at_least") -> None:
+        """Waits until this rank's signal is at least `value`, or with `until="equal"` just that.
+
+        By default `value` is one more than the last wait on this signal was for, so that each wait
+        takes one `put(signal=...)`, however far ahead its sender is.
+        """
+        condition = _choose("until", _UNTIL, until)
+        if value is None:
+            if condition == Until.EQUAL:
+                raise ValueError("until='equal' needs a value.")
+            value, condition = 0, Until.NEXT
+        request = self._request("wait", signalling=Signalling.AWAIT, until=condition)
+        self._transfer(request, signal=_integer("signal", signal), value=value)
+
+    def barrier(self, axis_name: Any) -> None:
+        """Waits for all ranks of the group. Each then sees all that any of them wrote before."""
+        self._bind(self._request("barrier", _axes(axis_name)))
+
+    def psum(self, axis_name: Any, *, at: int = 0, rows: int | None = None) -> jax.Array:
+        """The sum of all ranks' rows, with the bits of `jra.psum`. It is a barrier at both ends."""
+        if collective.carrier_dtype("psum", self.dtype) != self.dtype:
+            raise TypeError(
+                f"psum on symmetric buffer {self._spec} needs floats of 16 bits or more, or "
+                "integers of 32 or more. Use jra.psum(buffer.read(), ...)."
+            )
+        request = self._collective("psum", axis_name, at, rows)
+        return self._bind(request, same_along=request.axes)
+
+    def all_gather(
+        self,
+        axis_name: Any,
+        *,
+        axis: int = 0,
+        tiled: bool = False,
+        at: int = 0,
+        rows: int | None = None,
+    ) -> jax.Array:
+        """All ranks' rows, laid out as by `lax.all_gather`. It is a barrier at both ends."""
+        request = self._collective("all_gather", axis_name, at, rows)
+        shape, ranks = [request.rows, *self.shape[1:]], lax.axis_size(request.axes)
+        axis = np.lib.array_utils.normalize_axis_index(axis, len(shape) + (not tiled))
+        shape[axis : axis + tiled] = [shape[axis] * ranks if tiled else ranks]
+        if request.nbytes * ranks > selection.MAX_BUFFER_BYTES:
+            raise ValueError(f"{request} would give more than 2 GiB. Gather fewer rows at a time.")
+        result = jax.ShapeDtypeStruct(shape, self.dtype)
+        return self._bind(dataclasses.replace(request, result=result, concat_dimension=axis))
+
+    def call(self, kernel: Callable[[jax.Array], Result], axis_name: Any) -> Result:
+        """Returns `kernel(table)`, and keeps it in program order with the other calls.
+
+        `table` is a uint32 array that holds every rank's address of this buffer. `kernel` passes it
+        to a `jax.ffi.ffi_call` of yours, and returns at least one result of that.
+        """
+        words = native.backend("cpu").module.TABLE_BYTES // 4
+        table = jax.ShapeDtypeStruct((words,), np.uint32)
+        results = kernel(self._bind(self._request("call", _axes(axis_name), result=table)))
+        if not jax.tree.leaves(results):
+            raise ValueError("kernel must return a result of its call, or XLA would drop that.")
+        self._transfer(self._request("return"), *jax.tree.leaves(results))
+        return results
+
+    def _live_ticket(self) -> Any:
+        """A ticket on a device is left to the kernel."""
+        ticket = self._ticket
+        if isinstance(ticket, np.ndarray) and ticket.shape == (2,) and int(ticket[1]) not in live:
+            raise CollectiveError(
+                f"The symmetric buffer {self._spec} has been freed, by free(), its pool's close() "
+                "or shutdown(). Allocate it again, and use the new one."
+            )
+        return ticket
+
+    def _as_rows(self, x: Any) -> tuple[jax.Array, int]:
+        given = x.dtype if isinstance(x, np.ndarray) else jnp.result_type(x, self.dtype)
+        x = jnp.asarray(x)
+        if (given if x.weak_type else x.dtype) != self.dtype:
+            raise TypeError(
+                f"The symmetric buffer {self._spec} cannot take {x.dtype}. Convert it with astype."
+            )
+        rows = 1 if x.shape == self.shape[1:] else len(x) if x.ndim else -1
+        if self.shape[1:] not in (x.shape, x.shape[1:]) or not 0 <= rows <= self.shape[0]:
+            raise ValueError(
+                f"The symmetric buffer {self._spec} takes up to {self.shape[0]} rows of shape "
+                f"{self.shape[1:]}, not an array of shape {x.shape}."
+            )
+        return x.astype(self.dtype), rows
+
+    def _request(self, op: str, axes: tuple[Any, ...] = (), **details: Any) -> Request:
+        request = Request(op, self._spec, twins.current_origin(), axes, **details)
+        if not jax.sharding.get_abstract_mesh().manual_axes:
+            raise TypeError(f"Call {request} inside jax.shard_map.")
+        return request
+
+    def _fetching(self, op: str, axes: tuple[Any, ...], at: Any, rows: int | None) -> Request:
+        if rows is None:
+            if not isinstance(_integer("at", at), int):
+                raise TypeError(f"With a traced `at`, {op} needs `rows`.")
+            rows = self.shape[0] - int(self._first_row(at, 1))
+        if not isinstance(rows, numbers.Integral) or not 0 < rows <= self.shape[0]:
+            raise ValueError(f"rows must be a Python integer from 1 to {self.shape[0]}: {rows!r}.")
+        result = jax.ShapeDtypeStruct((rows, *self.shape[1:]), self.dtype)
+        return self._request(op, axes, rows=int(rows), result=result)
+
+    def _collective(self, op: str, axis_name: Any, at: int, rows: int | None) -> Request:
+        if not isinstance(_integer("at", at), int):
+            raise TypeError(
+                f"`at` of {op} must be a Python integer, so that all ranks agree on it."
+            )
+        request = self._fetching(op, _axes(axis_name), at, rows)
+        return dataclasses.replace(request, first_row=int(self._first_row(at, request.rows)))
+
+    def _first_row(self, at: Any, rows: int) -> Any:
+        why = f"{rows} rows from there must lie in the symmetric buffer {self._spec}"
+        return _index("at", at, self.shape[0] - rows + 1, why)
+
+    def _transfer(
+        self,
+        request: Request,
+        *arrays: Any,
+        peer: Any = 0,
+        at: Any = 0,
+        signal: Any = None,
+        value: Any = 0,
+    ) -> Any:
+        ranks = lax.axis_size(request.axes) if request.axes else 1
+        has = f"the symmetric buffer {self._spec} was allocated with signals={self.signals}"
+        scalars = (
+            _index("peer", peer, ranks, f"there are {ranks} ranks along {request.axes}"),
+            self._first_row(at, request.rows),
+            np.int32(0) if signal is None else _index("signal", signal, self.signals, has),
+            _counter(value),
+        )
+        return self._bind(request, *scalars, *arrays)
+
+    def _bind(self, request: Request, *operands: Any, same_along: tuple[Any, ...] = ()) -> Any:
+        ticket = self._live_ticket()
+        if jnp.shape(ticket) != (2,):
+            raise ValueError(f"Pass the symmetric buffer {self._spec} with PartitionSpec().")
+        results = primitive.bind(request, ticket, *operands)
+        manual = jax.sharding.get_abstract_mesh().manual_axes
+        varying = tuple(axis for axis in manual if axis not in same_along)
+        return lax.pcast(results[0], varying, to="varying") if results else None

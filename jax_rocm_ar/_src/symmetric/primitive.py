@@ -1,0 +1,206 @@
+"""The primitive behind every call on a symmetric buffer.
+
+An ordered effect keeps the calls in program order. A `jax.Ref` in each handle would order only the
+calls on one buffer, so that a read of one could pass the wait on another.
+"""
+
+import dataclasses
+import enum
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+from jax.extend.core import Effect, Primitive
+from jax.extend.mlir import ir
+from jax.interpreters import ad, batching, mlir
+
+from jax_rocm_ar._src import calls, compat, selection
+from jax_rocm_ar._src.errors import CollectiveError
+from jax_rocm_ar._src.ops import lowering
+from jax_rocm_ar._src.ops.placement import Placement, place
+from jax_rocm_ar._src.symmetric.spec import Spec
+
+SUM_ALGORITHMS = ("one_shot_bulk", "two_shot_packets", "two_shot_bulk")
+_KERNELS = {
+    **dict.fromkeys(("write", "put", "signal", "return"), "put"),
+    **dict.fromkeys(("read", "get", "wait"), "get"),
+    "barrier": "barrier",
+    "call": "table",
+    "all_gather": "bulk",
+}
+
+
+class Signalling(enum.IntEnum):
+    """As in xla_ffi/kernels/symmetric_arguments.h."""
+
+    NONE = 0
+    ADD = 1
+    SET = 2
+    AWAIT = 3
+
+
+class Until(enum.IntEnum):
+    """As in xla_ffi/protocol/directory.h."""
+
+    NEXT = 0
+    AT_LEAST = 1
+    EQUAL = 2
+
+
+@dataclasses.dataclass(frozen=True)
+class Request:
+    """The static part of a call."""
+
+    op: str
+    spec: Spec
+    origin: lowering.Origin
+    axes: tuple[Any, ...] = ()  # none for a call that names no peer
+    rows: int = 0
+    result: jax.ShapeDtypeStruct | None = None
+    signalling: Signalling = Signalling.NONE
+    until: Until = Until.NEXT
+    first_row: int = 0  # of a collective; the others have an operand for it
+    concat_dimension: int = 0
+
+    @property
+    def nbytes(self) -> int:
+        return self.rows * self.spec.row_bytes
+
+    def __str__(self) -> str:
+        return f"{self.op} on symmetric buffer {self.spec}"
+
+
+@dataclasses.dataclass(frozen=True)
+class _Order(Effect):
+    """One for each set of devices, since JAX cannot move a token between any two."""
+
+    devices: frozenset[int]
+
+
+@dataclasses.dataclass(frozen=True)
+class _NoFastPath(Effect):
+    """From its second run on, a program from `compile()` would take a path that has no tokens."""
+
+
+compat.register_effect(_Order, ordered=True)
+compat.register_effect(_NoFastPath, ordered=False)
+
+
+def forget_order() -> None:
+    """After a failed program, its token would fail every later one."""
+    compat.drop_tokens(_Order)
+
+
+def bind(request: Request, *operands: Any) -> list[jax.Array]:
+    return _primitive(compat.context_mesh() is not None).bind(*operands, request=request)
+
+
+def _abstract_eval(*avals: Any, request: Request) -> Any:
+    result = request.result
+    results = []
+    if result is not None:
+        whole = jax.NamedSharding(jax.sharding.get_abstract_mesh(), jax.P(*[None] * result.ndim))
+        results.append(jax.core.ShapedArray(result.shape, result.dtype, sharding=whole))
+    return results, {_Order(request.spec.devices), _NoFastPath()}
+
+
+def _groups(ctx: mlir.LoweringRuleContext, placement: Placement, request: Request) -> calls.Groups:
+    spec = request.spec
+    if spec.devices != set(placement.ids):
+        raise selection.Unsuitable(
+            f"its pool is on devices {sorted(spec.devices)}, and the mesh on "
+            f"{sorted(placement.ids)}. Allocate it from a jra.symmetric.Pool of this mesh"
+        )
+    if not request.axes:
+        return spec.groups
+    groups = placement.on_devices(compat.partition_groups(ctx, request.axes, None))
+    for group in groups:
+        if not any(set(group) <= set(shared) for shared in spec.groups):
+            raise selection.Unsuitable(
+                f"devices {list(group)} do not share it, only each of {list(spec.groups)}. "
+                "Allocate it from a jra.symmetric.Pool over these axes"
+            )
+    return groups
+
+
+def _sum_algorithm(request: Request, groups: calls.Groups, placement: Placement) -> tuple[str, str]:
+    algorithm, reason = request.origin.options.algorithm, "set by options"
+    if len(groups[0]) == 1:
+        return SUM_ALGORITHMS[0], "a group of one"
+    if algorithm not in SUM_ALGORITHMS:
+        table, rule = selection.find_rule("symmetric_psum", groups, placement.topology)
+        algorithm = rule.algorithm(request.nbytes)
+        reason = f"the {table} table's choice for {request.nbytes} bytes"
+    if algorithm == "two_shot_bulk" and len(groups) != len(request.spec.groups):
+        return "two_shot_packets", "two_shot_bulk needs the whole of the pool's group"
+    return algorithm, reason
+
+
+def _launch(request: Request, groups: calls.Groups, placement: Placement) -> calls.Launch:
+    spec, dtype = request.spec, calls.scalar_dtype(request.spec.dtype)
+    if request.op == "psum":
+        kernel, reason = _sum_algorithm(request, groups, placement)
+        reduction = calls.reduction_of("psum", dtype)
+    else:
+        kernel, reason, reduction = _KERNELS[request.op], "its only kernel", calls.Reduction()
+    max_blocks = placement.topology.resident_blocks(groups)
+    part = (request.rows, *spec.shape[1:])
+    plan = (
+        request.nbytes,
+        spec.fingerprint,
+        spec.nbytes,
+        spec.row_bytes,
+        spec.signals,
+        max_blocks,
+        calls.poison_of(spec.dtype, dtype),
+        bool(request.axes),
+        request.signalling,
+        request.until,
+        request.first_row * spec.row_bytes,
+        math.prod(part[request.concat_dimension :]) * spec.dtype.itemsize,
+        *reduction,
+    )
+    choice = selection.Choice(kernel, reason, max_blocks)
+    return calls.Launch(calls.Family.SYMMETRIC, kernel, plan, choice, str(request), groups)
+
+
+def _lower(
+    pinned: bool, ctx: mlir.LoweringRuleContext, *operands: ir.Value, request: Request
+) -> Sequence[ir.Value]:
+    try:
+        placement = place(ctx, pinned)
+        groups = _groups(ctx, placement, request)
+        selection.require_group(groups, placement.topology)
+    except selection.Unsuitable as reason:
+        raise CollectiveError(f"{request} at {request.origin.line} cannot run: {reason}.") from None
+    launch = _launch(request, groups, placement)
+    call = placement.call(f"symmetric_{request.op}", launch, request.axes, request.origin.line)
+    order = _Order(request.spec.devices)
+    types = [mlir.aval_to_ir_type(ctx.module_context, aval) for aval in ctx.avals_out]
+    token, *results = call.emit([ctx.tokens_in.get(order), *operands], [mlir.token_type(), *types])
+    ctx.set_tokens_out(ctx.tokens_in.update_tokens(mlir.TokenSet({order: token})))
+    return results
+
+
+def _refuse(cure: str, *_: Any, request: Request) -> None:
+    raise TypeError(f"{request} at {request.origin.line} cannot be {cure}.")
+
+
+@functools.cache
+def _primitive(pinned: bool) -> Primitive:
+    """`pinned` is as for the twins."""
+    primitive = Primitive("jra_symmetric")
+    primitive.multiple_results = True
+    if pinned:
+        compat.lower_again_for_other_devices(primitive)
+    primitive.def_effectful_abstract_eval(_abstract_eval)
+    ad.primitive_jvps[primitive] = functools.partial(
+        _refuse, "differentiated. Use lax.stop_gradient on its operand, or a jax.custom_vjp"
+    )
+    batching.primitive_batchers[primitive] = functools.partial(
+        _refuse, "batched by vmap. Move the whole batch in one call"
+    )
+    mlir.register_lowering(primitive, functools.partial(_lower, pinned), cacheable=False)
+    return primitive

@@ -1,0 +1,137 @@
+// Makes kernels of an algorithm that reads every rank's symmetric buffer where it lies.
+//
+// The kernel opens with a round of headers alone: then every rank's earlier calls have ended. The
+// algorithm closes with a round that proves that every rank has finished reading.
+#pragma once
+
+#include "kernels/collective.h"
+#include "kernels/lookup.h"
+
+namespace jra {
+
+template <typename Fit>
+JRA_DEVICE bool OpeningRound(Channels<Fit>& channels, const Lookup& lookup) {
+  // The kernels that wrote the buffers have released their writes.
+  channels.template ExchangeHeaders</*kPublishing=*/false, /*kAcquiring=*/true>();
+  if (JRA_RARELY(!lookup.IsLive())) channels.Fail(FaultKind::kFreed);
+  return channels.EndRound();
+}
+
+template <typename Fit>
+JRA_DEVICE void ClosingRound(Channels<Fit>& channels) {
+  platform::BlockBarrier();
+  channels.template ExchangeHeaders</*kPublishing=*/false>();
+  channels.EndRound();
+}
+
+// The words at one position, by rank.
+template <typename W, uint32_t kRanks>
+struct Column {
+  using Word = W;
+  static constexpr uint32_t kMaxSize = kRanks;
+
+  JRA_DEVICE uint32_t size() const { return ranks; }
+  JRA_DEVICE const Word& operator[](uint32_t rank) const { return words[rank]; }
+
+  Word words[kRanks];
+  uint32_t ranks;
+};
+
+// One block's view of the call: words [begin, end) of every shard.
+template <typename Algorithm, typename Fit>
+class Puller {
+ public:
+  using Word = typename Algorithm::Transport::Word;
+  static constexpr uint32_t kRanks = Fit::kPeers + 1;
+  using Column = jra::Column<Word, kRanks>;
+
+  JRA_DEVICE Puller(const PullArguments& arguments, const Lookup& lookup)
+      : arguments_(arguments),
+        offset_in_pool_(lookup.Offset()),
+        begin_(platform::BlockIndex() * arguments.block_words),
+        end_(Min(begin_ + arguments.block_words, arguments.shard_words)) {
+    JRA_UNROLL
+    for (uint32_t rank = 0; rank < kRanks; ++rank) data_[rank] = lookup.DataOf(rank);
+  }
+
+  JRA_DEVICE const PullArguments& arguments() const { return platform::Reread(arguments_); }
+  JRA_DEVICE uint32_t begin() const { return begin_; }
+  JRA_DEVICE uint32_t end() const { return end_; }
+
+  JRA_DEVICE auto Output() const {
+    return ShardAccess<Word, Algorithm::kOutput, Fit::kRagged>(arguments().output);
+  }
+
+  template <typename Visit>
+  JRA_DEVICE void ForEachRank(Visit visit) const {
+    const uint32_t ranks = Fit::PeerCount(arguments_.group) + 1;
+    JRA_UNROLL
+    for (uint32_t rank = 0; rank < kRanks; ++rank) {
+      if (rank < ranks) visit(rank);
+    }
+  }
+
+  JRA_DEVICE std::byte* PoolOf(uint32_t rank) const { return data_[rank] - offset_in_pool_; }
+
+  // Calls `load(index, column)` and later `use(index, column)` for each index below `count`.
+  template <typename Load, typename Use>
+  JRA_DEVICE void ForEachColumn(uint32_t count, Load load, Use use) const {
+    Column columns[kColumnsInFlight];
+    Batches(columns, count, load, use);
+  }
+
+  // Calls `use(index, column)` with `count` words of this rank's shard in all buffers, from
+  // `first`.
+  template <typename Use>
+  JRA_DEVICE void Read(uint32_t first, uint32_t count, Use use) const {
+    const PullArguments& arguments = this->arguments();
+    const auto load = [&](uint32_t index, Column& column) JRA_LAMBDA {
+      column.ranks = Fit::PeerCount(arguments_.group) + 1;
+      ForEachRank([&](uint32_t rank) JRA_LAMBDA {
+        Shards input = arguments.input;
+        input.base = data_[rank] + arguments.offset;
+        column.words[rank] = ShardAccess<Word, Algorithm::kInput, Fit::kRagged>(input).Load(
+            arguments.group.rank, first + index);
+      });
+    };
+    ForEachColumn(count, load, use);
+  }
+
+ private:
+  static constexpr uint32_t kColumnsInFlight =
+      platform::kIsGpu && !Fit::kRagged ? kMaxRanks / kRanks : 1;
+
+  const PullArguments& arguments_;
+  uint64_t offset_in_pool_;
+  uint32_t begin_;
+  uint32_t end_;
+  std::byte* data_[kRanks];
+};
+
+template <typename Algorithm, typename Fit>
+struct Pull {
+  using Arguments = PullArguments;
+
+  static JRA_DEVICE void Run(const Arguments& arguments) {
+    Channels<Fit> channels(arguments.group);
+    const Lookup lookup(arguments.group, arguments.buffer);
+    const Puller<Algorithm, Fit> puller(arguments, lookup);
+    if (OpeningRound(channels, lookup)) Algorithm::Run(channels, puller);
+    if (JRA_RARELY(!channels.Close())) {
+      Fill<typename Algorithm::Transport::Word, Algorithm::kOutput>(
+          puller.arguments().output, channels.group().size, puller.begin(), puller.end(),
+          puller.arguments().poison);
+    }
+  }
+};
+
+template <typename Algorithm, typename, typename Fit>
+using PullBody = Pull<Algorithm, Fit>;
+
+template <typename Algorithm>
+PullKernel MakePullKernel(std::string_view name) {
+  return {name, Algorithm::kInput, Algorithm::kOutput,
+          MakeVariants<Algorithm, typename Algorithm::Transport, PullBody>()};
+}
+
+}  // namespace jra

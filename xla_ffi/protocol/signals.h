@@ -1,0 +1,85 @@
+// The signals of a symmetric buffer: 32-bit counters that any rank sets or adds to.
+//
+// Links need not offer read-modify-write, so a signal is a sum. Each sender keeps what it has added
+// in a word of its own, and a set stores the difference that brings the sum to its value.
+#pragma once
+
+#include "protocol/waiting.h"
+
+namespace jra {
+
+// Signal `index` of the buffer whose data begins at `data`.
+JRA_DEVICE SignalWords* SignalOf(std::byte* data, uint32_t index) {
+  return reinterpret_cast<SignalWords*>(data) - 1 - index;
+}
+
+JRA_DEVICE uint32_t ReadSignal(const SignalWords* signal, bool with_difference) {
+  uint64_t words[kMaxRanks + 1];
+  JRA_UNROLL
+  for (uint32_t sender = 0; sender < kMaxRanks; ++sender) {
+    words[sender] = platform::LoadFlag(&signal->added[sender]);
+  }
+  words[kMaxRanks] = with_difference ? platform::LoadFlag(&signal->difference) : 0;
+  uint32_t sum = 0;
+  JRA_UNROLL
+  for (const uint64_t word : words) sum += static_cast<uint32_t>(word);
+  return sum;
+}
+
+// A store that is worked out first, so that its loads overlap with the data that it vouches for.
+class SignalStore {
+ public:
+  SignalStore() = default;
+
+  JRA_DEVICE SignalStore(SignalWords* signal, uint32_t sender, bool sets, uint32_t value)
+      : word_(sets ? &signal->difference : &signal->added[sender]),
+        value_(sets ? value - ReadSignal(signal, /*with_difference=*/false)
+                    : value + static_cast<uint32_t>(platform::LoadFlag(word_))) {}
+
+  // For one thread, after every writer has called ReleaseWrites and passed a barrier.
+  JRA_DEVICE void Publish() const { platform::StorePublishingFlag(word_, value_); }
+
+ private:
+  uint64_t* word_ = nullptr;
+  uint32_t value_ = 0;
+};
+
+// Whoever was to send the signal, a dead member of the group ends the wait. One that has only shut
+// down does not: it may have finished its part.
+JRA_DEVICE bool GivesUpOnSignal(const Group& group, Wait& wait) {
+  if (platform::LoadFlag(&group.control->abort)) return true;
+  const uint64_t patience = platform::LoadFlag(&group.host->patience);
+  const uint64_t dead = platform::LoadFlag(&group.host->dead);
+  uint32_t slot = group.slot, rank = kAnyRank;
+  JRA_NO_UNROLL
+  for (uint32_t peer = 0; peer + 1 < group.size; ++peer) {
+    if (dead >> group.slots[peer] & 1) slot = group.slots[peer], rank = RankOf(group, peer);
+  }
+  const uint32_t kind = wait.Look(patience, rank != kAnyRank, rank);
+  if (kind) AbortFor(group, kind, slot, rank);
+  return kind != 0;
+}
+
+// For one thread; readers pass a barrier after it. False means a fault.
+JRA_DEVICE bool AwaitSignal(const Group& group, SignalWords* signal, Until until, uint32_t value) {
+  if (until == Until::kNext) value = platform::LoadFlag(&signal->awaited) + 1;
+  const uint32_t slack = until == Until::kEqual ? 0 : 0x7fffffff;
+  // The words are not read at one instant. Only a second reading, after an acquire, cannot mix
+  // those from before a set with those from after it.
+  uint32_t agreeing = 0;
+  Wait wait;
+  JRA_NO_UNROLL
+  while (agreeing < 2) {
+    if (ReadSignal(signal, /*with_difference=*/true) - value <= slack) {
+      platform::AcquireFlags();
+      ++agreeing;
+    } else {
+      agreeing = 0;
+      if (JRA_RARELY(platform::Backoff(++wait.polls)) && GivesUpOnSignal(group, wait)) return false;
+    }
+  }
+  platform::StoreFlag(&signal->awaited, uint64_t{value});
+  return true;
+}
+
+}  // namespace jra

@@ -1,0 +1,68 @@
+// How a wait ends in a fault, and how a fault reaches the host and the other ranks.
+#pragma once
+
+#include "platform/device.h"
+#include "protocol/arena.h"
+#include "protocol/fault.h"
+
+namespace jra {
+
+JRA_DEVICE uint32_t RankOf(const Group& group, uint32_t peer) {
+  return peer + (peer >= group.rank);
+}
+
+// Ends every wait on this device, and makes later kernels only fill their results.
+JRA_DEVICE void AbortFor(const Group& group, uint32_t kind, uint32_t slot, uint32_t rank) {
+  const uint32_t culprit = slot << kFaultPeerSlotShift | rank << kFaultPeerRankShift;
+  const uint32_t reporter = group.slot << kFaultReporterSlotShift | group.rank
+                                                                        << kFaultReporterRankShift;
+  platform::StoreFlag(&group.control->abort,
+                      uint64_t{group.signature} << 32 | reporter | culprit | kind);
+}
+
+JRA_DEVICE void Abort(const Group& group, uint32_t kind, uint32_t peer) {
+  const uint32_t slot = peer == kNoPeer ? group.slot : group.slots[peer];
+  const uint32_t rank = peer == kNoPeer ? group.rank : RankOf(group, peer);
+  AbortFor(group, kind, slot, rank);
+}
+
+// The state of one wait.
+struct Wait {
+  uint32_t polls = 0;
+  uint32_t verdict = 0;  // peer << 8 | FaultKind, if the last look found a reason to give up
+  uint64_t start = 0;
+
+  // The kind of fault with which to give up on `peer`, or 0.
+  JRA_DEVICE uint32_t Look(uint64_t patience, bool departed, uint32_t peer) {
+    const uint64_t now = platform::Clock();
+    start = start ? start : now;
+    const bool late = static_cast<int64_t>(now - start) > static_cast<int64_t>(patience >> 8);
+    const uint32_t kind = departed ? static_cast<uint32_t>(FaultKind::kDeparted)
+                          : late   ? patience & 0xff
+                                   : 0;
+    const uint32_t earlier = verdict;
+    verdict = kind ? peer << 8 | kind : 0;
+    // It takes two looks, with polls between them: the peer may have sent its data and then left.
+    return verdict == earlier ? kind : 0;
+  }
+};
+
+// A block's last threads tend one peer each. Small calls give their wave no data, so headers travel
+// beside the data and cost no hop of their own.
+JRA_DEVICE uint32_t TendedPeer() { return platform::ThreadCount() - 1 - platform::ThreadIndex(); }
+
+// For all threads of a block that has failed.
+JRA_DEVICE void SpreadFault(const Group& group) {
+  platform::FenceWrites();  // The abort word may come from another wave.
+  platform::BlockBarrier();
+  const uint64_t fault = platform::LoadFlag(&group.control->abort);
+  if (TendedPeer() == 0 && platform::LoadFlag(&group.host->fault) == 0) {
+    platform::StoreFlag(&group.host->fault, fault);
+  }
+  JRA_NO_UNROLL
+  for (uint32_t peer = TendedPeer(); peer + 1 < group.size; peer += platform::ThreadCount()) {
+    platform::StoreFlag(&group.controls[peer]->abort, fault);
+  }
+}
+
+}  // namespace jra

@@ -1,0 +1,40 @@
+// What every launch works out: the shards of its buffers, its variant and its grid.
+#pragma once
+
+#include <algorithm>
+#include <span>
+
+#include "kernels/registry.h"
+
+namespace jra {
+
+// Kernels count bytes in 32 bits.
+inline constexpr size_t kMaxBufferBytes = size_t{1} << 31;
+
+struct Buffer {
+  std::span<std::byte> bytes;
+  size_t run_bytes = 0;  // for Split::kRuns: how much of a shard is contiguous
+};
+
+// Throws std::runtime_error unless `condition` holds.
+void Require(bool condition, const char* problem);
+
+inline uint32_t DivideUp(uint32_t count, uint32_t divisor) {
+  return (count + divisor - 1) / divisor;
+}
+inline uint32_t RoundUp(uint32_t count, uint32_t unit) { return DivideUp(count, unit) * unit; }
+
+Shards SplitBuffer(Buffer buffer, Split split, uint32_t ranks, uint32_t word_bytes);
+bool IsAligned(const std::byte* address, uint32_t bytes);
+bool IsRagged(const Shards& shards, uint32_t ranks, uint32_t word_bytes);
+const void* ChooseVariant(const Variants& variants, uint32_t ranks, bool ragged);
+
+inline uint32_t ClampBlocks(uint32_t blocks) {
+  return std::clamp(blocks, 1u, platform::kMaxBlocks);
+}
+
+// How many of `words` each block owns.
+uint32_t BlockWords(uint32_t words, uint32_t max_blocks, uint32_t min_block_words);
+uint32_t ThreadsFor(uint32_t words);
+
+}  // namespace jra
