@@ -15,10 +15,12 @@
 namespace {
 
 using jra::testing::Ranks;
+using jra::testing::SymmetricBuffer;
 
 constexpr int kCallsPerGraph = 100;
 constexpr int kSamples = 5;
-const char* const kFamilies[] = {"copy", "ours", "vLLM", "vLLM, no copy", "FlashInfer"};
+const char* const kFamilies[] = {"copy",         "ours", "vLLM", "FlashInfer", "ours, symmetric",
+                                 "vLLM, no copy"};
 
 uint16_t Bf16(float small_integer) { return std::bit_cast<uint32_t>(small_integer) >> 16; }
 int InputAt(int rank, size_t index) { return 1 + (index * (rank + 3) + index / 97) % 13; }
@@ -49,9 +51,15 @@ class Bench {
     }
     std::ranges::transform(expected, expected.begin(), Bf16);
 
+    const SymmetricBuffer buffer(ranks_, ranks, bytes, 0);
+    for (int rank = 0; rank < ranks; ++rank) {
+      ranks_.Copy(rank, buffer.Data(ranks_.device(rank)), problem.inputs[rank], bytes);
+    }
+
     std::map<std::string, std::pair<double, std::string>> best;
     for (const auto& candidates :
-         {Ours(problem), VllmCandidates(problem, units_), FlashInferCandidates(problem, units_)}) {
+         {Ours(problem), Symmetric(problem, buffer), VllmCandidates(problem, units_),
+          FlashInferCandidates(problem, units_)}) {
       for (const Candidate& candidate : candidates) {
         const std::pair result(Microseconds(problem, candidate), candidate.shape);
         if (candidate.family != "copy") Verify(problem, candidate, expected);
@@ -66,7 +74,12 @@ class Bench {
     std::printf("| %d | %zu KiB |", ranks, bytes >> 10);
     for (const char* family : kFamilies) std::printf(" %.2f |", best[family].first);
     const double rival = std::min(best["vLLM"].first, best["FlashInfer"].first);
-    std::printf(" %.2fx | %s |\n", rival / best["ours"].first, best["ours"].second.c_str());
+    for (const auto& [ours, theirs] :
+         {std::pair(best["ours"], rival),
+          std::pair(best["ours, symmetric"], best["vLLM, no copy"].first)}) {
+      std::printf(" %.2fx, %s |", theirs / ours.first, ours.second.c_str());
+    }
+    std::printf("\n");
     std::fflush(stdout);
   }
 
@@ -99,6 +112,31 @@ class Bench {
         for (const uint32_t words : {32, 64, 128, 256, 480}) {
           if (all_) add("ours, other grids", {call.kernel, bulk, blocks, words, call.reduction});
         }
+      }
+    }
+    return candidates;
+  }
+
+  std::vector<Candidate> Symmetric(const Problem& problem, const SymmetricBuffer& buffer) {
+    std::vector<Candidate> candidates;
+    for (const char* algorithm : {"one_shot_bulk", "two_shot_packets", "two_shot_bulk"}) {
+      for (const uint32_t words : {0, 64, 256, 480}) {
+        if (words && !all_) continue;
+        const auto launch = [=, &buffer, this](int rank, cudaStream_t stream) {
+          const jra::Group group = ranks_.GroupOf(rank, Ranks::First(problem.ranks), 1);
+          jra::LaunchPull(ranks_.device(rank), stream, group,
+                          {.algorithm = algorithm,
+                           .buffer = buffer.For(group),
+                           .bytes = static_cast<uint32_t>(problem.bytes),
+                           .output = {{outputs_[rank].get(), problem.bytes}},
+                           .max_blocks = static_cast<uint32_t>(units_ / problem.ranks),
+                           .min_block_words = words,
+                           .reduction = {jra::Combiner::kSumBf16}});
+        };
+        candidates.push_back(
+            {words ? "ours, symmetric, other grids" : "ours, symmetric",
+             words ? std::string(algorithm).append(" ").append(std::to_string(words)) : algorithm,
+             launch});
       }
     }
     return candidates;
@@ -178,7 +216,8 @@ int main(int argc, char** argv) {
   std::printf("%s, bfloat16, microseconds per call\n\n| Ranks | Size |",
               jra::platform::Describe(0).name.c_str());
   for (const char* family : kFamilies) std::printf(" %s |", family);
-  std::printf(" Better rival / ours | Our algorithm |\n|---|---|---|---|---|---|---|---|---|\n");
+  std::printf(
+      " Better rival / ours | No copy / symmetric |\n|---|---|---|---|---|---|---|---|---|---|\n");
   for (const int ranks : {2, 4, 8}) {
     for (const size_t bytes : sizes) bench.PrintRow(ranks, bytes);
   }

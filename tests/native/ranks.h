@@ -7,6 +7,8 @@
 #include <vector>
 
 #include "runtime/launch.h"
+#include "runtime/launch_symmetric.h"
+#include "runtime/pool.h"
 #include "runtime/runtime.h"
 
 namespace jra::testing {
@@ -70,6 +72,39 @@ class Ranks {
  private:
   Runtime& runtime_ = Runtime::Instance();
   std::vector<std::shared_ptr<void>> streams_;
+};
+
+// The only buffer of a pool on the first `count` ranks.
+class SymmetricBuffer {
+ public:
+  SymmetricBuffer(Ranks& ranks, uint32_t count, size_t bytes, uint32_t signals)
+      : offset_(kScratchBytes + RoundUp(signals * sizeof(SignalWords), 256)),
+        pool_(offset_ + bytes) {
+    std::vector<uint32_t> slots(count);
+    std::iota(slots.begin(), slots.end(), 0);
+    for (const uint32_t slot : slots) pool_.Allocate(ranks.device(slot));
+    for (const uint32_t slot : slots) {
+      Device& device = ranks.device(slot);
+      pool_.Publish(device, kTicket.index, uint64_t{kTicket.serial} << 32 | kFingerprint,
+                    {kScratchBytes, offset_, offset_ + bytes}, slots);
+      tickets_.push_back(platform::AllocateShareable(device.hardware(), sizeof(Ticket)));
+      ranks.Copy(slot, tickets_[slot].memory.get(), &kTicket, sizeof(Ticket));
+    }
+  }
+
+  Registered For(const Group& group) const {
+    return RegisteredFor(group, tickets_[group.slot].memory.get(), kFingerprint);
+  }
+
+  std::byte* Data(const Device& device) const { return pool_.Base(device) + offset_; }
+
+ private:
+  static constexpr Ticket kTicket = {3, 5};
+  static constexpr uint32_t kFingerprint = 7;
+
+  size_t offset_;
+  jra::Pool pool_;
+  std::vector<platform::Shareable> tickets_;
 };
 
 }  // namespace jra::testing

@@ -11,6 +11,8 @@
 #include <random>
 #include <string>
 
+#include "symmetric_test.h"
+
 namespace jra::testing {
 namespace {
 
@@ -109,6 +111,13 @@ class Tests {
       for (const std::vector<Part>& of_rank : parts) {
         for (const Part& part : of_rank) part.check();
       }
+    }
+  }
+
+  void SymmetricRoundsAreExact(uint32_t count, int batches) {
+    for (const uint32_t floats : {3, 4096, 300'001}) {
+      Restart();
+      SymmetricTest(ranks_, count, floats).RoundsAreExact(4 * (floats > 4096 ? 1 : batches));
     }
   }
 
@@ -285,6 +294,7 @@ int main(int argc, char** argv) {
   for (const uint32_t count : {2, 3, 4, 8}) {
     const std::string ranks = std::to_string(count) + " ranks";
     run(ranks, [&] { tests.RandomCallsAreExact(count, batches, jra::kFirstEpoch); });
+    run(ranks + " with a symmetric buffer", [&] { tests.SymmetricRoundsAreExact(count, batches); });
     run(ranks + " across the wrap",
         [&] { tests.RandomCallsAreExact(count, 2, jra::kLastEpoch - 8); });
   }

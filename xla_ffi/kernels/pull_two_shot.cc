@@ -89,7 +89,7 @@ struct TwoShotPacketsSum {
       const auto output = puller.Output();
       puller.Read(first, count, [&](uint32_t index, const auto& column) JRA_LAMBDA {
         const Word sum = Reduce(puller.arguments().reduction, column);
-        round.Send(AllPeers{}, index, [&](uint32_t) JRA_LAMBDA -> const Word& { return sum; });
+        round.Send(AllPeers{}, index, [&](uint32_t) JRA_LAMBDA { return sum; });
         output.Store(round.group().rank, first + index, sum);
       });
       Chunk<Packets, Fit, Buffers<Puller>> chunk(channels, {puller}, first, count);

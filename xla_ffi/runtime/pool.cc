@@ -37,7 +37,7 @@ void Pool::Publish(Device& device, uint32_t index, uint64_t key, Place place,
         local != own_.end() ? local->second.memory.get() : imported_.at({device.slot(), slot});
     entry.addresses[slot] = pool + place.offset;
   }
-  device.Zero(own_.at(device.slot()).memory.get() + place.begin, place.end - place.begin);
+  device.Zero(Base(device) + place.begin, place.end - place.begin);
   device.List(index, entry);
 }
 

@@ -14,6 +14,7 @@ class Pool {
   explicit Pool(size_t bytes) : bytes_(bytes) {}
 
   void Allocate(const Device& device);
+  std::byte* Base(const Device& device) const { return own_.at(device.slot()).memory.get(); }
   platform::Handle Export(const Device& device) const;
   void Import(const Device& device, uint32_t peer, const platform::Handle& handle);
   // Peers must do this before an owner destroys its pool.
