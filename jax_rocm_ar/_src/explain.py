@@ -51,7 +51,8 @@ def _our_record(module: Any, instruction: Any, operands: list[Any]) -> Record:
         config = ir.DictAttr(ir.Attribute.parse(hlo.backend_config(module, instruction).decode()))
         algorithm, reason = ir.StringAttr(config["choice"]).value.split(": ", 1)
         _, found, source = ir.StringAttr(config["description"]).value.rpartition(" at ")
-        _, _, family, first, *_ = ir.DenseI64ArrayAttr(config["plan"])
+        plan: Any = config["plan"]  # an array, or after XLA's GPU passes a tensor
+        _, _, family, first, *_ = map(int, plan)
     target = instruction.custom_call_target
     op = max((op for op in native.OPERATIONS if target.endswith("_" + op)), key=len)
     nbytes = first if family == calls.Family.SYMMETRIC else hlo.byte_size(operands[0].shape)
