@@ -130,6 +130,7 @@ class Bench {
                            .bytes = static_cast<uint32_t>(problem.bytes),
                            .output = {{outputs_[rank].get(), problem.bytes}},
                            .max_blocks = static_cast<uint32_t>(units_ / problem.ranks),
+                           .is_whole_group = true,
                            .min_block_words = words,
                            .reduction = {jra::Combiner::kSumBf16}});
         };

@@ -79,6 +79,7 @@ class SymmetricTest {
                 .bytes = Bytes(),
                 .output = {result, Bytes()},
                 .max_blocks = kBlocks,
+                .is_whole_group = true,
                 .reduction = {Combiner::kSumF32, {}}});
     // A peer that was still reading would see these scalars in place of a state.
     transfer.array = array;

@@ -74,6 +74,25 @@ def test_writes_stay_for_later_programs_and_leave_other_rows(some_ranks, pool_of
     assert_rows(some_ranks.run(lambda _: buffer.read(), x), expected)
 
 
+def test_operands_may_be_slices_and_results_may_be_stacked(some_ranks, pool_of):
+    """On a GPU, XLA fuses such slices into the call."""
+    buffer = pool_of(some_ranks).empty((2, 1024), "float32", name="sliced")
+
+    def one_row(_, row):
+        buffer.put(row, "x", peer=neighbour(1), at=1)
+        return None, (buffer.psum("x")[1], buffer.read(at=1), buffer.barrier("x"))
+
+    def body(x):
+        buffer.write(x[2])
+        return *lax.scan(one_row, None, x)[1][:2], buffer.read(rows=1)[0]
+
+    x = small_integers((some_ranks.count, 4, 1024))
+    sums, received, kept = some_ranks.run(body, x)
+    assert_on_every_rank(sums, x.sum(0))
+    assert_rows(received, np.roll(x, 1, axis=0)[:, :, None])
+    assert_rows(kept, x[:, 2])
+
+
 def test_signals_add_up_over_senders_and_a_set_replaces_the_sum(ranks, pool_of):
     buffer = pool_of(ranks).empty(1, "int32", name="flags", signals=2)
     total = sum(range(1, ranks.count + 1))

@@ -18,6 +18,7 @@ struct Plan {
   int64_t until;
   int64_t offset;
   int64_t output_run_bytes;
+  int64_t is_whole_group;
   PlannedReduction reduction;
 };
 
@@ -89,6 +90,7 @@ void ExecuteSymmetric(const Site& site, const Execution& execution) {
                 .bytes = static_cast<uint32_t>(plan.bytes),
                 .output = {execution.Result(kResult), static_cast<size_t>(plan.output_run_bytes)},
                 .max_blocks = static_cast<uint32_t>(plan.max_blocks),
+                .is_whole_group = plan.is_whole_group != 0,
                 .reduction = plan.reduction.Read(),
                 .poison = static_cast<uint64_t>(plan.poison)});
   }

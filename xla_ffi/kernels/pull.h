@@ -1,7 +1,7 @@
 // Makes kernels of an algorithm that reads every rank's symmetric buffer where it lies.
 //
 // The kernel opens with a round of headers alone: then every rank's earlier calls have ended. The
-// algorithm closes with a round that proves that every rank has finished reading.
+// algorithm sees to it that no later write can overtake a rank that is still reading.
 #pragma once
 
 #include "kernels/collective.h"
@@ -15,13 +15,6 @@ JRA_DEVICE bool OpeningRound(Channels<Fit>& channels, const Lookup& lookup) {
   channels.template ExchangeHeaders</*kPublishing=*/false, /*kAcquiring=*/true>();
   if (JRA_RARELY(!lookup.IsLive())) channels.Fail(FaultKind::kFreed);
   return channels.EndRound();
-}
-
-template <typename Fit>
-JRA_DEVICE void ClosingRound(Channels<Fit>& channels) {
-  platform::BlockBarrier();
-  channels.template ExchangeHeaders</*kPublishing=*/false>();
-  channels.EndRound();
 }
 
 // The words at one position, by rank.
@@ -48,6 +41,7 @@ class Puller {
   JRA_DEVICE Puller(const PullArguments& arguments, const Lookup& lookup)
       : arguments_(arguments),
         offset_in_pool_(lookup.Offset()),
+        own_data_(lookup.DataOf(arguments.group.rank)),
         begin_(platform::BlockIndex() * arguments.block_words),
         end_(Min(begin_ + arguments.block_words, arguments.shard_words)) {
     JRA_UNROLL
@@ -71,6 +65,7 @@ class Puller {
     }
   }
 
+  JRA_DEVICE std::byte* OwnPool() const { return own_data_ - offset_in_pool_; }
   JRA_DEVICE std::byte* PoolOf(uint32_t rank) const { return data_[rank] - offset_in_pool_; }
 
   // Calls `load(index, column)` and later `use(index, column)` for each index below `count`.
@@ -97,12 +92,28 @@ class Puller {
     ForEachColumn(count, load, use);
   }
 
+  // Calls `use(index, sum)`. On a GPU the usual type has a loop of its own, which is 5% faster.
+  template <typename Use>
+  JRA_DEVICE void ReadSums(uint32_t first, uint32_t count, Use use) const {
+    if constexpr (platform::kIsGpu && !Fit::kRagged) {
+      if (!JRA_RARELY(arguments().reduction.combiner != Combiner::kSumBf16)) {
+        return Read(first, count, [&](uint32_t index, const Column& column) JRA_LAMBDA {
+          use(index, SumHalves<Bf16Format>(column));
+        });
+      }
+    }
+    Read(first, count, [&](uint32_t index, const Column& column) JRA_LAMBDA {
+      use(index, SumOfAnyType(arguments().reduction.combiner, column));
+    });
+  }
+
  private:
   static constexpr uint32_t kColumnsInFlight =
       platform::kIsGpu && !Fit::kRagged ? kMaxRanks / kRanks : 1;
 
   const PullArguments& arguments_;
   uint64_t offset_in_pool_;
+  std::byte* own_data_;  // A GPU cannot index its registers by a rank that is not a constant.
   uint32_t begin_;
   uint32_t end_;
   std::byte* data_[kRanks];

@@ -1,8 +1,21 @@
 // Every rank reads all of every buffer, and sums it or lays it out in rank order.
 
 #include "kernels/pull.h"
+#include "protocol/readers.h"
 
 namespace jra {
+
+template <typename Fit, typename Puller, typename Read>
+JRA_DEVICE void ReadAndClose(Channels<Fit>& channels, const Puller& puller, Read read) {
+  const ReadReceipts receipts(channels.group());
+  read();
+  if (puller.arguments().is_whole_group) {
+    return receipts.Send(channels.group(), puller.arguments().host_slots);
+  }
+  platform::BlockBarrier();
+  channels.template ExchangeHeaders</*kPublishing=*/false>();
+  channels.EndRound();
+}
 
 struct OneShotSum {
   using Transport = Bulk;
@@ -12,12 +25,11 @@ struct OneShotSum {
   template <typename Fit, typename Puller>
   static JRA_DEVICE void Run(Channels<Fit>& channels, const Puller& puller) {
     const auto output = puller.Output();
-    puller.Read(puller.begin(), puller.end() - puller.begin(),
-                [&](uint32_t index, const auto& column) JRA_LAMBDA {
-                  output.Store(0, puller.begin() + index,
-                               Reduce(puller.arguments().reduction, column));
-                });
-    ClosingRound(channels);
+    ReadAndClose(channels, puller, [&]() JRA_LAMBDA {
+      puller.ReadSums(puller.begin(), puller.end() - puller.begin(),
+                      [&](uint32_t index, const auto& sum)
+                          JRA_LAMBDA { output.Store(0, puller.begin() + index, sum); });
+    });
   }
 };
 
@@ -29,13 +41,14 @@ struct Concatenation {
   template <typename Fit, typename Puller>
   static JRA_DEVICE void Run(Channels<Fit>& channels, const Puller& puller) {
     const auto output = puller.Output();
-    puller.Read(puller.begin(), puller.end() - puller.begin(),
-                [&](uint32_t index, const auto& column) JRA_LAMBDA {
-                  puller.ForEachRank([&](uint32_t rank) JRA_LAMBDA {
-                    output.Store(rank, puller.begin() + index, column[rank]);
+    ReadAndClose(channels, puller, [&]() JRA_LAMBDA {
+      puller.Read(puller.begin(), puller.end() - puller.begin(),
+                  [&](uint32_t index, const auto& column) JRA_LAMBDA {
+                    puller.ForEachRank([&](uint32_t rank) JRA_LAMBDA {
+                      output.Store(rank, puller.begin() + index, column[rank]);
+                    });
                   });
-                });
-    ClosingRound(channels);
+    });
   }
 };
 

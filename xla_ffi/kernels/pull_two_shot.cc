@@ -31,14 +31,10 @@ struct TwoShotBulkSum {
   template <typename Puller>
   static JRA_DEVICE void SumOwnSlice(const Puller& puller, uint32_t first, uint32_t count,
                                      uint32_t half) {
-    const uint32_t own = platform::Recompute(puller.arguments().group.rank);
+    const uint32_t own = puller.arguments().group.rank;
     const auto output = puller.Output();
-    std::byte* scratch = nullptr;
-    puller.ForEachRank([&](uint32_t rank) JRA_LAMBDA {
-      scratch = rank == own ? puller.PoolOf(rank) + half : scratch;
-    });
-    puller.Read(first, count, [&](uint32_t index, const auto& column) JRA_LAMBDA {
-      const Word sum = Reduce(puller.arguments().reduction, column);
+    std::byte* scratch = puller.OwnPool() + half;
+    puller.ReadSums(first, count, [&](uint32_t index, const Word& sum) JRA_LAMBDA {
       platform::StoreData(scratch + index * Word::kBytes, sum);
       output.Store(own, first + index, sum);
     });
@@ -87,8 +83,7 @@ struct TwoShotPacketsSum {
       const uint32_t count = Min(puller.end() - first, Packets::kCapacity);
       Round<Packets, Fit> round(channels);
       const auto output = puller.Output();
-      puller.Read(first, count, [&](uint32_t index, const auto& column) JRA_LAMBDA {
-        const Word sum = Reduce(puller.arguments().reduction, column);
+      puller.ReadSums(first, count, [&](uint32_t index, const Word& sum) JRA_LAMBDA {
         round.Send(AllPeers{}, index, [&](uint32_t) JRA_LAMBDA { return sum; });
         output.Store(round.group().rank, first + index, sum);
       });

@@ -151,4 +151,23 @@ JRA_DEVICE Word Reduce(const Reduction& reduction, const Words& words) {
   }
 }
 
+// For kernels that only sum, and need no code for the extremes.
+template <typename Words, typename Word = typename Words::Word>
+JRA_DEVICE Word SumOfAnyType(Combiner combiner, const Words& words) {
+  switch (combiner) {
+    case Combiner::kSumBf16:
+      return SumHalves<Bf16Format>(words);
+    case Combiner::kSumF16:
+      return SumHalves<F16Format>(words);
+    case Combiner::kSumF32:
+      return Sum<float>(words);
+    case Combiner::kSumF64:
+      return Sum<double>(words);
+    case Combiner::kSum32:
+      return Sum<uint32_t>(words);
+    default:
+      return Sum<uint64_t>(words);
+  }
+}
+
 }  // namespace jra

@@ -40,7 +40,9 @@ struct PullArguments {
   Group group;
   Registered buffer;
   uint32_t offset;
-  Shards input;  // with no base
+  uint32_t host_slots;
+  uint32_t is_whole_group;  // of the pool
+  Shards input;             // with no base
   Shards output;
   uint32_t shard_words;
   uint32_t block_words;

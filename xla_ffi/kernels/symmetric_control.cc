@@ -1,6 +1,7 @@
 // The calls on a symmetric buffer that move no data. Each has a single block.
 
 #include "kernels/pull.h"
+#include "protocol/readers.h"
 
 namespace jra {
 
@@ -24,7 +25,7 @@ struct FillTable {
     if (!lookup.IsLive() && !aborted) {
       Abort(group, static_cast<uint32_t>(FaultKind::kFreed), kNoPeer);
     }
-    const bool failed = platform::BlockAny(aborted || !lookup.IsLive());
+    const bool failed = !Readers(group).Await(group, aborted || !lookup.IsLive());
     if (failed) SpreadFault(group);
     if (platform::ThreadIndex() != 0) return;
 

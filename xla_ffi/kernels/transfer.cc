@@ -3,7 +3,7 @@
 
 #include "kernels/collective.h"
 #include "kernels/lookup.h"
-#include "protocol/signals.h"
+#include "protocol/readers.h"
 
 namespace jra {
 namespace {
@@ -82,21 +82,21 @@ struct Put {
   using Arguments = TransferArguments;
 
   static JRA_DEVICE void Run(const Arguments& arguments) {
+    const Readers readers(arguments.group);
     const Target target(arguments);
+    if (JRA_RARELY(!readers.Await(platform::Reread(arguments.group), target.failed))) {
+      return SpreadFault(platform::Reread(arguments.group));
+    }
     const bool leads = TendedPeer() == 0;
     const bool signals = arguments.signalling != Signalling::kNone;
     SignalStore store;
-    if (!target.failed) {
-      if (leads && signals) {
-        store = {target.signal, target.position, arguments.signalling == Signalling::kSet,
-                 target.value};
-      }
-      Copy(PartOfBlock(target.rows, arguments), PartOfBlock(arguments.array, arguments));
+    if (leads && signals) {
+      store = {target.signal, target.position, arguments.signalling == Signalling::kSet,
+               target.value};
     }
+    Copy(PartOfBlock(target.rows, arguments), PartOfBlock(arguments.array, arguments));
     platform::ReleaseWrites();
-    if (JRA_RARELY(platform::BlockAny(target.failed))) {
-      return SpreadFault(platform::Reread(arguments.group));
-    }
+    platform::BlockBarrier();
     // Without a signal, a flag of a later kernel vouches for the data, and has no release itself.
     if (leads) signals ? store.Publish() : platform::FenceWrites();
   }

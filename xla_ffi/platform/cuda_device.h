@@ -108,27 +108,27 @@ JRA_DEVICE void StorePackets(std::byte* address, PacketPair packets) {
 // In PTX a release covers every write that a barrier ordered before it, so the flag's own release
 // and acquire do the work, and the other threads need no fence.
 JRA_DEVICE void ReleaseWrites() {}
-JRA_DEVICE void AcquireWrites() {}
-
-JRA_DEVICE void AcquireFlags() {
-#if __CUDA_ARCH__ >= 900 && __CUDACC_VER_MAJOR__ >= 13
-  asm volatile("fence.acquire.sys;" ::: "memory");
-#else
-  asm volatile("fence.acq_rel.sys;" ::: "memory");
-#endif
-}
-
 JRA_DEVICE void FenceWrites() { __threadfence_system(); }
 
 JRA_DEVICE void StorePublishingFlag(uint64_t* flag, uint64_t value) {
   asm volatile("st.release.sys.global.u64 [%0], %1;" ::"l"(flag), "l"(value) : "memory");
 }
 
+#if __CUDA_ARCH__ >= 900 && __CUDACC_VER_MAJOR__ >= 13
+// This fence only drops the L1 cache, which an acquiring load does in every poll.
+JRA_DEVICE void AcquireFlags() { asm volatile("fence.acquire.sys;" ::: "memory"); }
+JRA_DEVICE void AcquireWrites() { AcquireFlags(); }
+JRA_DEVICE uint64_t LoadPublishingFlag(const uint64_t* flag) { return LoadFlag(flag); }
+#else
+JRA_DEVICE void AcquireFlags() { asm volatile("fence.acq_rel.sys;" ::: "memory"); }
+JRA_DEVICE void AcquireWrites() {}
+
 JRA_DEVICE uint64_t LoadPublishingFlag(const uint64_t* flag) {
   uint64_t value;
   asm volatile("ld.acquire.sys.global.u64 %0, [%1];" : "=l"(value) : "l"(flag) : "memory");
   return value;
 }
+#endif
 
 JRA_DEVICE uint64_t Clock() {
   uint64_t nanoseconds;

@@ -40,11 +40,19 @@ struct alignas(128) TeamState {
   alignas(128) uint64_t packets[2][kMaxTeam][2];
 };
 
+// How many collectives a block and its twin on a peer have ended early. See protocol/readers.h.
+struct Reads {
+  uint64_t here;
+  uint64_t there;
+};
+
 struct alignas(256) Control {
   alignas(128) uint64_t abort;  // a Fault, written by this device or a peer; stays until init
+  uint64_t slots_to_settle;     // 0 if all `reads` are known to be level
   alignas(128) uint64_t greetings[kMaxSlots];
   BlockState blocks[platform::kMaxBlocks];
   TeamState teams[platform::kMaxBlocks];
+  Reads reads[kMaxSlots * platform::kMaxBlocks];
   DirectoryEntry directory[kMaxBuffers];
 };
 

@@ -127,10 +127,12 @@ class Channels {
     if (JRA_RARELY(!Agree())) return false;
     uint32_t latest = 0;
     JRA_UNROLL
-    for (uint32_t epoch : epochs_) latest = epoch > latest ? epoch : latest;
+    for (uint32_t peer = 0; peer < Fit::kPeers; ++peer) {
+      latest = epochs_[peer] > latest ? epochs_[peer] : latest;
+    }
     if (JRA_RARELY(latest >= kLastEpoch - 1)) ErasePackets();
     JRA_UNROLL
-    for (uint32_t& epoch : epochs_) epoch = NextEpoch(epoch);
+    for (uint32_t peer = 0; peer < Fit::kPeers; ++peer) epochs_[peer] = NextEpoch(epochs_[peer]);
     return true;
   }
 

@@ -20,6 +20,7 @@ class Device {
 
   int hardware() const { return hardware_; }
   uint32_t slot() const { return slot_; }
+  uint32_t slots() const { return slots_; }
   const platform::Shareable& arena() const { return arena_; }
   bool Reaches(uint32_t peer) const { return arenas_[peer] != nullptr; }
   void Attach(uint32_t peer, std::byte* arena);

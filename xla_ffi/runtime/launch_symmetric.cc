@@ -18,7 +18,7 @@ void LaunchTransfer(const Device& device, platform::Stream stream, const void* e
   const uint32_t block_words = BlockWords(words, max_blocks, platform::kMaxThreads);
   arguments.block_bytes = block_words * kWordBytes;
   platform::Launch(device.hardware(), stream, entry, DivideUp(words, block_words),
-                   ThreadsFor(arguments.bytes ? block_words : 0), &arguments);
+                   platform::kMaxThreads, &arguments);
 }
 
 // The data's launch, then the signal's, or the reverse.
@@ -63,11 +63,14 @@ void LaunchPull(const Device& device, platform::Stream stream, const Group& grou
                 const PullCall& call) {
   const auto kernel = std::ranges::find(PullKernels(), call.algorithm, &PullKernel::name);
   Require(kernel != PullKernels().end(), "no kernel has that name");
+  Require(call.is_whole_group || kernel->name != "two_shot_bulk", "its group is too small");
   const uint32_t word_bytes = kernel->variants.word_bytes;
   PullArguments arguments = {
       .group = group,
       .buffer = call.buffer,
       .offset = call.offset,
+      .host_slots = device.slots(),
+      .is_whole_group = call.is_whole_group,
       .input = SplitBuffer(
           {call.output.bytes.first(std::min<size_t>(call.bytes, call.output.bytes.size()))},
           kernel->input, group.size, word_bytes),

@@ -22,6 +22,7 @@ struct PullCall {
   uint32_t bytes;
   Buffer output;
   uint32_t max_blocks;
+  bool is_whole_group;           // of the pool
   uint32_t min_block_words = 0;  // 0 for the usual number
   Reduction reduction = {};
   uint64_t poison = 0;

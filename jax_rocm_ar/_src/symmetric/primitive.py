@@ -14,6 +14,7 @@ from typing import Any
 import jax
 from jax.extend.core import Effect, Primitive
 from jax.extend.mlir import ir
+from jax.extend.mlir.dialects import stablehlo
 from jax.interpreters import ad, batching, mlir
 
 from jax_rocm_ar._src import calls, compat, selection
@@ -125,6 +126,10 @@ def _groups(ctx: mlir.LoweringRuleContext, placement: Placement, request: Reques
     return groups
 
 
+def _is_whole_group(request: Request, groups: calls.Groups) -> bool:
+    return len(groups) == len(request.spec.groups)
+
+
 def _sum_algorithm(request: Request, groups: calls.Groups, placement: Placement) -> tuple[str, str]:
     algorithm, reason = request.origin.options.algorithm, "set by options"
     if len(groups[0]) == 1:
@@ -133,7 +138,7 @@ def _sum_algorithm(request: Request, groups: calls.Groups, placement: Placement)
         table, rule = selection.find_rule("symmetric_psum", groups, placement.topology)
         algorithm = rule.algorithm(request.nbytes)
         reason = f"the {table} table's choice for {request.nbytes} bytes"
-    if algorithm == "two_shot_bulk" and len(groups) != len(request.spec.groups):
+    if algorithm == "two_shot_bulk" and not _is_whole_group(request, groups):
         return "two_shot_packets", "two_shot_bulk needs the whole of the pool's group"
     return algorithm, reason
 
@@ -160,6 +165,7 @@ def _launch(request: Request, groups: calls.Groups, placement: Placement) -> cal
         request.until,
         request.first_row * spec.row_bytes,
         math.prod(part[request.concat_dimension :]) * spec.dtype.itemsize,
+        _is_whole_group(request, groups),
         *reduction,
     )
     choice = selection.Choice(kernel, reason, max_blocks)
@@ -179,9 +185,17 @@ def _lower(
     call = placement.call(f"symmetric_{request.op}", launch, request.axes, request.origin.line)
     order = _Order(request.spec.devices)
     types = [mlir.aval_to_ir_type(ctx.module_context, aval) for aval in ctx.avals_out]
-    token, *results = call.emit([ctx.tokens_in.get(order), *operands], [mlir.token_type(), *types])
+    token, *results = call.emit(
+        [ctx.tokens_in.get(order), *map(_unfused, operands)], [mlir.token_type(), *types]
+    )
     ctx.set_tokens_out(ctx.tokens_in.update_tokens(mlir.TokenSet({order: token})))
-    return results
+    return list(map(_unfused, results))
+
+
+def _unfused(value: ir.Value) -> ir.Value:
+    """XLA's GPU compiler fuses a call with the slices around it, and aborts if it has a token."""
+    is_small = math.prod(ir.RankedTensorType(value.type).shape) <= 2  # a scalar, or the ticket
+    return value if is_small else stablehlo.OptimizationBarrierOp([value]).results[0]
 
 
 def _refuse(cure: str, *_: Any, request: Request) -> None:
