@@ -49,6 +49,19 @@ def register_effect(kind: type, *, ordered: bool) -> None:
         effects.shardable_ordered_effects.add_type(kind)
 
 
+def pass_tokens_on_without_waiting(kind: type) -> None:
+    """JAX would block the caller until the last program with such an effect has ended."""
+    original = dispatch.RuntimeTokenSet.get_token_input
+
+    def get_token_input(tokens: Any, effect: Any, devices: Any) -> Any:
+        last = tokens.current_tokens.get(effect) if isinstance(effect, kind) else None
+        if last is not None and tuple(last._buf.sharding._device_assignment) == tuple(devices):
+            return last
+        return original(tokens, effect, devices)
+
+    dispatch.RuntimeTokenSet.get_token_input = get_token_input  # type: ignore[assignment, method-assign]
+
+
 def is_tracing() -> bool:
     return not core.trace_state_clean()
 

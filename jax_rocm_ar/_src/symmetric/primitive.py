@@ -75,7 +75,7 @@ class Request:
 
 @dataclasses.dataclass(frozen=True)
 class _Order(Effect):
-    """One for each set of devices, since JAX cannot move a token between any two."""
+    """One for each set of devices, so that their programs do not wait for those of others."""
 
     devices: frozenset[int]
 
@@ -87,6 +87,7 @@ class _NoFastPath(Effect):
 
 compat.register_effect(_Order, ordered=True)
 compat.register_effect(_NoFastPath, ordered=False)
+compat.pass_tokens_on_without_waiting(_Order)
 
 
 def forget_order() -> None:
