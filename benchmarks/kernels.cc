@@ -120,7 +120,7 @@ class Bench {
   std::vector<Candidate> Symmetric(const Problem& problem, const SymmetricBuffer& buffer) {
     std::vector<Candidate> candidates;
     for (const char* algorithm : {"one_shot_bulk", "two_shot_packets", "two_shot_bulk"}) {
-      for (const uint32_t words : {0, 64, 256, 480}) {
+      for (const uint32_t words : {0, 64, 128, 480}) {
         if (words && !all_) continue;
         const auto launch = [=, &buffer, this](int rank, cudaStream_t stream) {
           const jra::Group group = ranks_.GroupOf(rank, Ranks::First(problem.ranks), 1);

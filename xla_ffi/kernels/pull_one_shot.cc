@@ -7,11 +7,10 @@ namespace jra {
 
 template <typename Fit, typename Puller, typename Read>
 JRA_DEVICE void ReadAndClose(Channels<Fit>& channels, const Puller& puller, Read read) {
-  const ReadReceipts receipts(channels.group());
+  const ReadReceipts receipts(channels.group(), puller.arguments().host_slots);
+  const bool is_whole_group = puller.arguments().is_whole_group;
   read();
-  if (puller.arguments().is_whole_group) {
-    return receipts.Send(channels.group(), puller.arguments().host_slots);
-  }
+  if (!JRA_RARELY(!is_whole_group)) return receipts.Send(channels.group());
   platform::BlockBarrier();
   channels.template ExchangeHeaders</*kPublishing=*/false>();
   channels.EndRound();

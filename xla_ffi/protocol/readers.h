@@ -11,33 +11,45 @@ namespace jra {
 
 class ReadReceipts {
  public:
-  // Only starts a load, so that it overlaps with the reading.
-  JRA_DEVICE explicit ReadReceipts(const Group& group) {
-    if (platform::kIsGpu && TendedPeer() + 1 < group.size) count_ = CountWith(group, TendedPeer());
+  // A GPU works them out first, so that the loads overlap with the reading. The host has `slots`
+  // devices.
+  JRA_DEVICE ReadReceipts(const Group& group, uint32_t slots) : slots_(slots) {
+    if (platform::kIsGpu && TendedPeer() + 1 < group.size) tended_ = For(group, TendedPeer());
   }
 
-  // For all threads, after they have used what they read. The host has `slots` devices.
-  JRA_DEVICE void Send(const Group& group, uint32_t slots) const {
+  // For all threads, after they have used what they read.
+  JRA_DEVICE void Send(const Group& group) const {
     platform::BlockBarrier();
-    JRA_NO_UNROLL
-    for (uint32_t peer = TendedPeer(); peer + 1 < group.size; peer += platform::ThreadCount()) {
-      const uint64_t count = (platform::kIsGpu ? count_ : CountWith(group, peer)) + 1;
-      platform::StoreFlag(&ReadsWith(*group.controls[peer], group.slot).there, count);
-      platform::StoreFlag(&ReadsWith(*group.control, group.slots[peer]).here, count);
-      platform::StoreFlag(&group.control->slots_to_settle, uint64_t{slots});
+    if constexpr (platform::kIsGpu) {
+      if (tended_.here) Send(group, tended_);
+    } else {
+      for (uint32_t peer = 0; peer + 1 < group.size; ++peer) Send(group, For(group, peer));
     }
   }
 
  private:
-  static JRA_DEVICE Reads& ReadsWith(Control& control, uint32_t slot) {
-    return control.reads[slot * platform::kMaxBlocks + platform::BlockIndex()];
+  struct Receipt {
+    uint64_t* there;
+    uint64_t* here;
+    uint64_t count;
+  };
+
+  static JRA_DEVICE Receipt For(const Group& group, uint32_t peer) {
+    const auto index = [](uint32_t slot) JRA_LAMBDA {
+      return slot * platform::kMaxBlocks + platform::BlockIndex();
+    };
+    uint64_t* here = &group.control->reads[index(group.slots[peer])].here;
+    return {&group.controls[peer]->reads[index(group.slot)].there, here, platform::LoadFlag(here)};
   }
 
-  static JRA_DEVICE uint64_t CountWith(const Group& group, uint32_t peer) {
-    return platform::LoadFlag(&ReadsWith(*group.control, group.slots[peer]).here);
+  JRA_DEVICE void Send(const Group& group, const Receipt& receipt) const {
+    platform::StoreFlag(receipt.there, receipt.count + 1);
+    platform::StoreFlag(receipt.here, receipt.count + 1);
+    platform::StoreFlag(&group.control->slots_to_settle, uint64_t{slots_});
   }
 
-  uint64_t count_ = 0;
+  uint32_t slots_;
+  Receipt tended_ = {};
 };
 
 class Readers {

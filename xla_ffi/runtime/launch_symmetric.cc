@@ -88,7 +88,7 @@ void LaunchPull(const Device& device, platform::Stream stream, const Group& grou
   const uint32_t words = DivideUp(arguments.input.shard_bytes, word_bytes);
   arguments.shard_words = words;
   arguments.block_words =
-      BlockWords(words, call.max_blocks, call.min_block_words ? call.min_block_words : 128);
+      BlockWords(words, call.max_blocks, call.min_block_words ? call.min_block_words : 256);
   platform::Launch(device.hardware(), stream, ChooseVariant(kernel->variants, group.size, ragged),
                    DivideUp(words, arguments.block_words), ThreadsFor(arguments.block_words),
                    &arguments);
