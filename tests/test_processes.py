@@ -22,7 +22,8 @@ PYTEST = ("-m", "pytest", "-q", "-x", "-p", "no:cacheprovider")
 @pytest.mark.parametrize("processes", [2, 4])
 def test_collectives_between_processes(processes):
     # Four processes on two cores are slow, so they leave out what two have shown.
-    left_out = "sequences or rms_norm or accelerate or properties" if processes == 4 else "nothing"
+    slow = "sequences or rms_norm or accelerate or properties or 1000 or bits_of or out_of_range"
+    left_out = slow if processes == 4 else "nothing"
     result = launch(processes, *PYTEST, TESTS / "spmd", "-k", f"not ({left_out})", timeout=850)
     assert len(re.findall(r"\d+ passed", result.stdout)) == processes
 
@@ -57,6 +58,10 @@ def test_ctrl_c_ends_a_wait_and_init_recovers():
     for result in (python(ENDINGS, "interrupted", env=ON_CPU), launch(2, ENDINGS, "interrupted")):
         assert "interrupted\n" in result.stdout and "when Ctrl-C was pressed" in result.stdout
         assert "recovered: 2.0" in result.stdout
+
+
+def test_wait_for_a_signal_outlasts_a_process_that_has_finished_its_part():
+    assert "received: 1024" in launch(3, ENDINGS, "bystander_shuts_down").stdout
 
 
 def test_launch_ends_all_when_one_fails():
@@ -120,3 +125,8 @@ def test_the_others_raise_when_one_process_is_killed():
     reports = re.findall(r"raised: .*rank 2 \(process 2, .*has exited", result.stdout)
     assert result.returncode != 0 and len(reports) == 2, result.stdout + result.stderr
     assert not [n for n in set(os.listdir("/dev/shm")) - before if not n.startswith("cuda.")]
+
+
+def test_wait_for_a_signal_ends_when_a_process_of_its_group_is_killed():
+    result = launch(3, ENDINGS, "bystander_is_killed", check=False)
+    assert re.search(r"raised: .*'late'.* rank 2 \(process 2, .*has exited", result.stdout), result

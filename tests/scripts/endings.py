@@ -9,7 +9,7 @@ import time
 import jax
 import numpy as np
 from jax import lax
-from support import Ranks, local
+from support import Ranks, local, meet
 
 import jax_rocm_ar as jra
 
@@ -53,6 +53,44 @@ def one_is_killed():
     except (jra.CollectiveError, jax.errors.JaxRuntimeError, ValueError) as error:
         say(f"raised: {error}")
     sys.exit(3)
+
+
+def _wait_for_signal(seconds_late, last_rank_leaves):
+    """Rank 0 waits for rank 1, which is slow. The last rank has no part in it."""
+    buffer = jra.symmetric.empty((1, 1024), "float32", name="late", signals=1)
+    wait = ranks.compile(
+        lambda x: lax.cond(
+            lax.axis_index("x") == 0, lambda: buffer.read(signal=0)[0], lambda: x * 0
+        ),
+        ones,
+    )
+    send = ranks.compile(
+        lambda x: lax.cond(
+            lax.axis_index("x") == 1, lambda: buffer.put(x, "x", peer=0, signal=0), lambda: None
+        ),
+        ones,
+    )
+    meet()
+    if jax.process_index() == 2:
+        return last_rank_leaves()
+    if jax.process_index() == 1:
+        time.sleep(seconds_late)
+        return send(x)
+    try:
+        total = local(wait(x)).sum()
+        jra.check()
+        say(f"received: {total}")
+    except (jra.CollectiveError, jax.errors.JaxRuntimeError, ValueError) as error:
+        say(f"raised: {error}")
+
+
+def bystander_shuts_down():
+    _wait_for_signal(2, jra.shutdown)
+    jra.shutdown()
+
+
+def bystander_is_killed():
+    _wait_for_signal(60, lambda: time.sleep(0.3) or os.kill(os.getpid(), signal.SIGKILL))
 
 
 def interrupted():

@@ -3,7 +3,9 @@
 import os
 
 import jax
-from support import Ranks, small_integers
+import numpy as np
+import pytest
+from support import Ranks, assert_rows, small_integers
 
 import jax_rocm_ar as jra
 
@@ -28,4 +30,11 @@ assert all(
     (a.addressable_data(0) == b.addressable_data(0)).all()
     for a, b in zip(ours, theirs, strict=True)
 )
+
+with pytest.raises(jra.CollectiveError, match="spans hosts"):
+    jra.symmetric.Pool(ranks.mesh, name="all")
+buffer = jra.symmetric.Pool(ranks.mesh, "inside", name="inside").empty(6, "float32", name="b")
+summed = ranks.run(lambda x: buffer.write(x) or buffer.psum("inside"), x)
+assert_rows(summed, np.repeat(x.reshape(2, 2, 6).sum(1), 2, axis=0))
+buffer.free()
 jra.check()
