@@ -196,7 +196,17 @@ def test_ranks_on_one_gpu_share_its_compute_units():
     assert choose(dataclasses.replace(apart, members=members)).max_blocks == 16
 
 
-@pytest.mark.parametrize("link", LINKS)
+def test_large_messages_stay_on_the_kernels_where_lax_would_use_sockets():
+    alone = Topology.assumed("cpu", range(2))
+    members = {i: dataclasses.replace(member, process=i) for i, member in alone.members.items()}
+    large = Collective("psum", np.dtype("float32"), (2**18,), ((0, 1),))
+    choice = selection.choose(large, dataclasses.replace(alone, members=members), options.Options())
+    assert "the gloo table" in choice.reason
+    with pytest.raises(selection.Unsuitable, match="past the limit"):
+        selection.choose(large, alone, options.Options())
+
+
+@pytest.mark.parametrize("link", [*LINKS, "gloo"])
 def test_built_in_tables_have_a_kernel_for_every_call(link):
     algorithms = {**ALGORITHMS, "symmetric_psum": SUM_ALGORITHMS}
     for op in algorithms.keys() & native.OPERATIONS:

@@ -65,6 +65,8 @@ def find_rule(
     tuned = thresholds.find_rule(topology.tuned, op, ranks)
     if tuned and (machine := topology.machine()) and machine.link == link:
         return "tuned", tuned
+    if link == "cpu" and len({member.process for member in topology.members.values()}) > 1:
+        link = "gloo"  # jax.lax then sends everything through sockets.
     rule = thresholds.find_rule(thresholds.built_in(link), op, ranks)
     assert rule, "the built-in tables are complete"
     return link, rule
