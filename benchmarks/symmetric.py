@@ -49,10 +49,11 @@ def measure_halos(ranks, columns):
 
     def with_ppermute(library, parity, first_row, last_row):
         backwards = [pair[::-1] for pair in ring]
-        return library.ppermute(last_row, AXIS, ring), library.ppermute(first_row, AXIS, backwards)
+        above = library.ppermute(last_row, AXIS, ring)
+        return jnp.stack([above, library.ppermute(first_row, AXIS, backwards)])
 
     def step(exchange, index, rows):
-        return (jnp.stack(exchange(index % 2, *rows)) + rows) / 2
+        return (exchange(index % 2, *rows) + rows) / 2
 
     exchanges = (
         functools.partial(with_ppermute, lax),

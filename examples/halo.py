@@ -20,11 +20,9 @@ from jax.sharding import PartitionSpec as P
 
 import jax_rocm_ar as jra
 
-FROM_ABOVE, FROM_BELOW = 0, 1
-
 
 def allocate_halos(columns: int) -> jra.symmetric.Buffer:
-    """A neighbour can be one step ahead, so even and odd steps each have their own two rows."""
+    """A neighbour can be one step ahead, so even and odd steps have their own rows and signal."""
     return jra.symmetric.empty((4, columns), jnp.float32, name="halos", signals=2)
 
 
@@ -32,12 +30,9 @@ def exchange(halos, axis_name, parity: int, first_row, last_row):
     """Returns the row above this rank's first, and the row below its last."""
     rank, ranks = lax.axis_index(axis_name), lax.axis_size(axis_name)
     above, below = (rank - 1) % ranks, (rank + 1) % ranks
-    halos.put(last_row, axis_name, peer=below, at=2 * parity + FROM_ABOVE, signal=FROM_ABOVE)
-    halos.put(first_row, axis_name, peer=above, at=2 * parity + FROM_BELOW, signal=FROM_BELOW)
-    return [
-        halos.read(at=2 * parity + side, rows=1, signal=side)[0]
-        for side in (FROM_ABOVE, FROM_BELOW)
-    ]
+    halos.put(last_row, axis_name, peer=below, at=2 * parity, signal=parity)
+    halos.put(first_row, axis_name, peer=above, at=2 * parity + 1, signal=parity)
+    return halos.read(at=2 * parity, rows=2, signal=parity, count=2)
 
 
 def relax(heat, row_above, row_below):

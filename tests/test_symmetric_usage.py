@@ -129,6 +129,8 @@ BAD_CALLS = [
     (lambda b, x: b.signal(0, "x", peer=0, op="max"), ValueError, "'add' or 'set'"),
     (lambda b, x: b.signal(0, "x", peer=0, value=2**32), ValueError, "32 bits"),
     (lambda b, x: b.wait(0, until="equal"), ValueError, "needs a value"),
+    (lambda b, x: b.wait(0, 3, count=2), ValueError, "not both"),
+    (lambda b, x: b.read(signal=0, count=-1), ValueError, "count must be"),
     (lambda b, x: b.call(lambda table: None, "x"), ValueError, "must return a result"),
     (lambda b, x: jax.vmap(b.write)(x[None]), TypeError, "cannot be batched"),
     (lambda b, x: jax.jvp(b.write, (x,), (x,)), TypeError, "cannot be differentiated"),

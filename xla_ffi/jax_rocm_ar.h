@@ -54,7 +54,7 @@ class Peers {
   }
 
   // As `Buffer.wait(signal)`: for one more than the last wait on this rank's signal.
-  JRA_DEVICE bool Wait(uint32_t signal) const { return Await(signal, jra::Until::kNext, 0); }
+  JRA_DEVICE bool Wait(uint32_t signal) const { return Await(signal, jra::Until::kNext, 1); }
   JRA_DEVICE bool WaitAtLeast(uint32_t signal, uint32_t value) const {
     return Await(signal, jra::Until::kAtLeast, value);
   }

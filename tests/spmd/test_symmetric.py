@@ -159,6 +159,24 @@ def test_a_sender_that_is_far_ahead_is_not_missed(some_ranks, pool_of):
     assert_rows(some_ranks.run(body, sent), np.roll(sent, 1, axis=0))
 
 
+def test_a_wait_takes_the_puts_of_as_many_senders_as_it_counts(some_ranks, pool_of):
+    count = some_ranks.count
+    buffer = pool_of(some_ranks).empty((2 * count, 8), "int32", name="all", signals=2)
+
+    def one_round(step, x):
+        first = step % 2 * count
+        for peer in range(count):
+            at = first + lax.axis_index("x")
+            buffer.put(skew(step, x), "x", peer=peer, at=at, signal=step % 2)
+        buffer.wait(step % 2, count=0)
+        return (buffer.read(at=first, rows=count, signal=step % 2, count=count).sum(0) + x) % 1009
+
+    x = expected = small_integers((count, 8), "int32")
+    for _ in range(200):
+        expected = (expected.sum(0, dtype=np.int32) + expected) % 1009
+    assert_rows(some_ranks.run(lambda x: lax.fori_loop(0, 200, one_round, x), x), expected)
+
+
 def test_calls_on_different_buffers_keep_their_order(some_ranks, pool_of):
     """Only the order of the program ties the reads to the wait, also through inner functions."""
     flags = pool_of(some_ranks, name="flags").empty(1, "int32", name="flags", signals=2)

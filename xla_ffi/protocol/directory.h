@@ -33,7 +33,7 @@ struct alignas(128) SignalWords {
 };
 
 enum class Until : uint32_t {
-  kNext,  // at least one more than the last wait was for
+  kNext,  // at least that many more than the last wait was for
   kAtLeast,
   kEqual,
 };

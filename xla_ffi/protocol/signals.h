@@ -62,7 +62,7 @@ JRA_DEVICE bool GivesUpOnSignal(const Group& group, Wait& wait) {
 
 // For one thread; readers pass a barrier after it. False means a fault.
 JRA_DEVICE bool AwaitSignal(const Group& group, SignalWords* signal, Until until, uint32_t value) {
-  if (until == Until::kNext) value = platform::LoadFlag(&signal->awaited) + 1;
+  if (until == Until::kNext) value += platform::LoadFlag(&signal->awaited);
   const uint32_t slack = until == Until::kEqual ? 0 : 0x7fffffff;
   // The words are not read at one instant. Only a second reading, after an acquire, cannot mix
   // those from before a set with those from after it.

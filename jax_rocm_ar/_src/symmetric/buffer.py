@@ -62,6 +62,13 @@ def _counter(value: Any) -> Any:
     return np.uint32(value % 2**32)
 
 
+def _count(count: Any) -> Any:
+    count = _integer("count", count)
+    if isinstance(count, int) and not 0 <= count < 2**31:
+        raise ValueError(f"count must be from 0 to 2**31 - 1, not {count}.")
+    return count
+
+
 def _axes(axis_name: Any) -> tuple[Any, ...]:
     axes = tuple(axis_name) if isinstance(axis_name, tuple | list) else (axis_name,)
     manual = jax.sharding.get_abstract_mesh().manual_axes
@@ -78,7 +85,7 @@ class Buffer:
     inside `shard_map`, and run in program order, also with those on other buffers.
 
     `peer` is an index along `axis_name`, as from `lax.axis_index`. `at` counts rows: positions in
-    the first dimension. These two, `signal` and `value` may be traced.
+    the first dimension. These two, `signal`, `value` and `count` may be traced.
     """
 
     def __init__(self, spec: Spec, ticket: Any) -> None:
@@ -126,15 +133,17 @@ class Buffer:
         x, rows = self._as_rows(x)
         self._transfer(self._request("write", rows=rows), x, at=at)
 
-    def read(self, *, at: Any = 0, rows: int | None = None, signal: Any = None) -> jax.Array:
+    def read(
+        self, *, at: Any = 0, rows: int | None = None, signal: Any = None, count: Any = 1
+    ) -> jax.Array:
         """Some rows of this rank's buffer; by default all from `at` on.
 
-        With `signal` it first does what `wait(signal)` does, which saves a launch.
+        With `signal` it first does what `wait(signal, count=count)` does, which saves a launch.
         """
         request = self._fetching("read", (), at, rows)
         if signal is not None:
             request = dataclasses.replace(request, signalling=Signalling.AWAIT)
-        return self._transfer(request, at=at, signal=signal)
+        return self._transfer(request, at=at, signal=signal, value=_count(count))
 
     def put(
         self,
@@ -169,17 +178,21 @@ class Buffer:
         request = self._request("signal", _axes(axis_name), signalling=signalling)
         self._transfer(request, peer=peer, signal=_integer("signal", signal), value=value)
 
-    def wait(self, signal: Any, value: Any = None, *, until: str = "at_least") -> None:
+    def wait(
+        self, signal: Any, value: Any = None, *, until: str = "at_least", count: Any = 1
+    ) -> None:
         """Waits until this rank's signal is at least `value`, or with `until="equal"` just that.
 
-        By default `value` is one more than the last wait on this signal was for, so that each wait
-        takes one `put(signal=...)`, however far ahead its sender is.
+        By default `value` is `count` more than the last wait on this signal was for. So each wait
+        takes that many of `put(signal=...)`, however far ahead their senders are.
         """
         condition = _choose("until", _UNTIL, until)
         if value is None:
             if condition == Until.EQUAL:
                 raise ValueError("until='equal' needs a value.")
-            value, condition = 0, Until.NEXT
+            value, condition = _count(count), Until.NEXT
+        elif not isinstance(count, int) or count != 1:
+            raise ValueError("Give wait a value or a count, not both.")
         request = self._request("wait", signalling=Signalling.AWAIT, until=condition)
         self._transfer(request, signal=_integer("signal", signal), value=value)
 
