@@ -25,12 +25,11 @@ struct Target {
     rows = data + row * arguments.row_bytes;
     signal = SignalOf(data, index);
 
-    const bool has_signal = arguments.signalling == Signalling::kNone || index < arguments.signals;
-    const FaultKind fault = !lookup.IsLive()           ? FaultKind::kFreed
-                            : rank >= group.size       ? FaultKind::kNoSuchPeer
-                            : row > arguments.last_row ? FaultKind::kNoSuchRows
-                            : !has_signal              ? FaultKind::kNoSuchSignal
-                                                       : FaultKind::kNone;
+    const FaultKind fault = !lookup.IsLive()             ? FaultKind::kFreed
+                            : rank >= group.size         ? FaultKind::kNoSuchPeer
+                            : row > arguments.last_row   ? FaultKind::kNoSuchRows
+                            : index >= arguments.signals ? FaultKind::kNoSuchSignal
+                                                         : FaultKind::kNone;
     if (JRA_RARELY(fault != FaultKind::kNone) && !failed) {
       Abort(group, static_cast<uint32_t>(fault), kNoPeer);
       failed = true;

@@ -21,10 +21,12 @@ void LaunchTransfer(const Device& device, platform::Stream stream, const void* e
                    platform::kMaxThreads, &arguments);
 }
 
-// The data's launch, then the signal's, or the reverse.
+// The data's launch, then the signal's, or the reverse. Both check every operand, so that a call
+// with a bad signal moves no data.
 void LaunchWithSignal(const Device& device, platform::Stream stream, const void* entry,
-                      const TransferArguments& arguments, uint32_t max_blocks, bool signal_first) {
+                      TransferArguments arguments, uint32_t max_blocks, bool signal_first) {
   if (arguments.signalling == Signalling::kNone) {
+    arguments.signals = UINT32_MAX;  // There is none to check.
     return LaunchTransfer(device, stream, entry, arguments, max_blocks);
   }
   if (arguments.bytes <= kMostBytesOfOneBlock || ClampBlocks(max_blocks) == 1) {
