@@ -110,7 +110,7 @@ void DefinePools(nb::module_& module) {
       },
       WithoutGil());
   module.def(
-      "revoke", [](uint32_t slot, uint32_t index) { TheRuntime().InSlot(slot).List(index, {}); },
+      "revoke", [](uint32_t slot, uint32_t index) { TheRuntime().InSlot(slot).Unlist(index); },
       WithoutGil());
 }
 

@@ -77,10 +77,20 @@ void Device::Zero(std::byte* memory, size_t bytes) {
   platform::Zero(hardware_, stream_.get(), memory, bytes);
 }
 
-void Device::List(uint32_t index, const DirectoryEntry& entry) {
+DirectoryEntry& Device::Entry(uint32_t index) const {
   if (index >= kMaxBuffers) throw std::runtime_error("the directory has no such entry");
+  return control()->directory[index];
+}
+
+void Device::List(uint32_t index, const DirectoryEntry& entry) {
   const std::scoped_lock lock(turn_);
-  platform::Copy(hardware_, stream_.get(), &control()->directory[index], &entry, sizeof(entry));
+  platform::Copy(hardware_, stream_.get(), &Entry(index), &entry, sizeof(entry));
+}
+
+void Device::Unlist(uint32_t index) {
+  const uint64_t none = 0;
+  const std::scoped_lock lock(turn_);
+  platform::Copy(hardware_, stream_.get(), &Entry(index).key, &none, sizeof(none));
 }
 
 void Device::SetPatience(double seconds, FaultKind kind) {

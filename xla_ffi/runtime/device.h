@@ -34,6 +34,8 @@ class Device {
   void Zero(std::byte* memory, size_t bytes);
   // Kernels that start after this see the entry.
   void List(uint32_t index, const DirectoryEntry& entry);
+  // Clears only its key: a running kernel that has seen the key must still find the addresses.
+  void Unlist(uint32_t index);
 
   // A wait that lasts longer ends with a fault of that kind.
   void SetPatience(double seconds, FaultKind kind);
@@ -58,6 +60,7 @@ class Device {
 
  private:
   void Write(uint64_t* address, uint64_t word);
+  DirectoryEntry& Entry(uint32_t index) const;
   Control* control() const { return arenas_[slot_]; }
   HostPage& page() const { return *reinterpret_cast<HostPage*>(page_.get()); }
 
