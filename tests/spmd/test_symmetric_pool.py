@@ -1,7 +1,9 @@
 """Allocating and freeing symmetric buffers, and the faults of calls on them."""
 
+import contextlib
 import os
 import re
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -116,6 +118,21 @@ def test_processes_that_ask_for_different_things_all_get_an_error(some_ranks, po
         buffers[is_odd_one].free()
     x = small_integers((some_ranks.count, 8))
     assert_rows(some_ranks.run(lambda x: pass_on(buffers[1], x)[0], x), np.roll(x, 1, axis=0))
+
+
+@pytest.mark.launched
+@pytest.mark.usefixtures("restarted")
+def test_processes_that_would_place_a_buffer_differently_all_get_an_error(some_ranks, monkeypatch):
+    """Ctrl-C ends a free in process 1 after its last meeting, so it alone keeps the buffer."""
+    pool = jra.symmetric.Pool(some_ranks.mesh, name="test", nbytes=4096)
+    first = pool.empty(8, "float32", name="first")
+    if jax.process_index() == 1:
+        monkeypatch.setattr(pool, "_drop", mock.Mock(side_effect=KeyboardInterrupt))
+    with contextlib.suppress(KeyboardInterrupt):
+        first.free()
+    monkeypatch.undo()
+    with pytest.raises(jra.CollectiveError, match=r"at byte 0 .* process 1 .* at byte 256 "):
+        pool.empty(8, "float32", name="second")
 
 
 @pytest.mark.launched

@@ -109,7 +109,8 @@ class Region:
     def publish(self, index: int, key: int, start: int, lead: int, size: int) -> None:
         """Zeroes `size` bytes and lists the buffer whose data follows the first `lead` of them."""
         begin = self._scratch_bytes + start
-        with self._together("zeroes a buffer"):
+        # Each process works out its peers' addresses, so they must agree on the place.
+        with self._together(f"zeroes a buffer at byte {start} of its pool"):
             for slot, group in self._groups.items():
                 place = (begin, begin + lead, begin + size)
                 self.module.publish(self._number, slot, index, key, *place, group)
