@@ -66,20 +66,22 @@ JRA_DEVICE bool AwaitSignal(const Group& group, SignalWords* signal, Until until
   const uint32_t slack = until == Until::kEqual ? 0 : 0x7fffffff;
   // The words are not read at one instant. Only a second reading, after an acquire, cannot mix
   // those from before a set with those from after it.
-  uint32_t agreeing = 0;
+  bool held = false, failed = false;
   Wait wait;
   JRA_NO_UNROLL
-  while (agreeing < 2) {
-    if (ReadSignal(signal, /*with_difference=*/true) - value <= slack) {
+  while (!failed) {
+    const bool holds = ReadSignal(signal, /*with_difference=*/true) - value <= slack;
+    if (holds && held) break;
+    held = holds;
+    if (holds) {
       platform::AcquireFlags();
-      ++agreeing;
-    } else {
-      agreeing = 0;
-      if (JRA_RARELY(platform::Backoff(++wait.polls)) && GivesUpOnSignal(group, wait)) return false;
+    } else if (JRA_RARELY(platform::Backoff(++wait.polls))) {
+      failed = GivesUpOnSignal(group, wait);
     }
   }
-  platform::StoreFlag(&signal->awaited, uint64_t{value});
-  return true;
+  platform::AcquireFlags();  // On every way out, which lets a rule on the machine code prove it.
+  if (!failed) platform::StoreFlag(&signal->awaited, uint64_t{value});
+  return !failed;
 }
 
 }  // namespace jra
