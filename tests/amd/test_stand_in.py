@@ -119,6 +119,31 @@ def test_misuse_fails_and_is_reported(host, write_symbol, misuse):
     assert MISUSES[misuse] in violation
 
 
+def export_memory(hip):
+    pointer, handle = allocate(hip, 0), IpcHandle()
+    assert hip.api.hipIpcGetMemHandle(ctypes.byref(handle), pointer) == 0
+    return pointer.value, bytes(handle)
+
+
+def open_the_others(hip, exports):
+    pointer, handle = ctypes.c_void_p(), IpcHandle.from_buffer_copy(exports[1 - hip.gpus[0]][1])
+    return hip.api.hipIpcOpenMemHandle(ctypes.byref(pointer), handle, 1)
+
+
+def free_own(hip, exports):
+    return hip.api.hipFree(ctypes.c_void_p(exports[hip.gpus[0]][0]))
+
+
+def test_a_handle_is_opened_once_and_closed_before_its_memory_is_freed(host):
+    two = host([[0], [1]])
+    exports = two.run(export_memory)
+    assert two.run(open_the_others, exports) == [0, 0]
+    for misuse, phrase in ((open_the_others, "opened that handle before"), (free_own, "still has")):
+        for failed, [violation] in two.run(attempt, misuse, exports):
+            assert failed
+            assert phrase in violation
+
+
 def trace(hip, seed):
     check(hip, [Case("psum", "two_shot_packets", 3, "float32", (4, 256))] * 3, [seed])
     return hip.api.StandInTrace()

@@ -179,6 +179,10 @@ Action DecodeOrdering(Instruction& instruction, bool is_gfx90a) {
 
 Action DecodeAccess(Instruction& instruction, bool is_gfx90a) {
   if (Action action = DecodeOrdering(instruction, is_gfx90a)) return action;
+  if (instruction.opcode.starts_with("flat_")) {  // In users' kernels, and only to global memory.
+    instruction.opcode.replace(0, 4, "global");
+    instruction.operands.push_back({Operand::kOff});
+  }
   const std::string& opcode = instruction.opcode;
   if (opcode == "s_memrealtime") {
     return [target = instruction.operands.at(0)](Wave& wave) {

@@ -21,23 +21,37 @@ void CopyWords(void* to, const void* from, size_t bytes, uint64_t shared_address
 
 void* Pointer(uint64_t address) { return reinterpret_cast<void*>(address); }
 
+// The first entry that shares a byte with an access, in a map by address and size.
+template <typename Map>
+auto FindOverlapping(Map& map, uint64_t address, size_t bytes) {
+  constexpr size_t kWidestAccess = interpreter::kLanes * 16;
+  auto entry = map.lower_bound({address - kWidestAccess, 0});
+  while (entry != map.end() && entry->first.first + entry->first.second <= address) ++entry;
+  return entry != map.end() && entry->first.first < address + bytes ? entry : map.end();
+}
+
 }  // namespace
 
 uint64_t BlockMemory::Soon() { return now_ + random_() % (random_() % 8 ? 64 : 4096); }
 
-template <typename Predicate>
-void BlockMemory::Land(Predicate lands) {
-  std::erase_if(pending_, [&](const Pending& store) {
-    if (!lands(store)) return false;
-    CopyWords(Pointer(store.address), store.data.data(), store.data.size(), store.address);
-    return true;
-  });
+void BlockMemory::Enqueue(uint64_t due, Pending store) {
+  const std::pair place(store.address, store.data.size());
+  pending_at_[place] = pending_.emplace(Turn(due, stores_++), std::move(store)).first;
+}
+
+BlockMemory::Queue::iterator BlockMemory::Land(Queue::iterator store) {
+  const auto& [wave, address, data] = store->second;
+  CopyWords(Pointer(address), data.data(), data.size(), address);
+  pending_at_.erase({address, data.size()});
+  return pending_.erase(store);
 }
 
 void BlockMemory::LandOverlapping(uint64_t address, size_t bytes) {
-  Land([&](const Pending& store) {
-    return store.address < address + bytes && address < store.address + store.data.size();
-  });
+  while (true) {
+    const auto store = FindOverlapping(pending_at_, address, bytes);
+    if (store == pending_at_.end()) return;
+    Land(store->second);
+  }
 }
 
 void BlockMemory::Load(uint64_t address, interpreter::Bytes data, bool coherent) {
@@ -60,12 +74,13 @@ void BlockMemory::Store(int wave, uint64_t address, interpreter::Bytes data, boo
   }
   if (machine_.dropping_writes.contains({gpu_, allocation->owner})) return;
   LandOverlapping(address, data.size());
-  std::erase_if(cache_, [&](const auto& line) {
-    return line.first.first < address + data.size() &&
-           address < line.first.first + line.first.second;
-  });
+  while (true) {
+    const auto line = FindOverlapping(cache_, address, data.size());
+    if (line == cache_.end()) break;
+    cache_.erase(line);
+  }
   const uint64_t due = coherent || random_() % 2 ? Soon() : kHeldBack;
-  pending_.push_back({wave, due, address, {data.begin(), data.end()}});
+  Enqueue(due, {wave, address, {data.begin(), data.end()}});
 }
 
 uint32_t BlockMemory::Swap(uint64_t address, uint32_t value) {
@@ -75,13 +90,17 @@ uint32_t BlockMemory::Swap(uint64_t address, uint32_t value) {
 }
 
 void BlockMemory::WriteBack(int wave) {
-  for (Pending& store : pending_) {
-    if (store.wave == wave && store.due == kHeldBack) store.due = Soon();
+  for (auto next = pending_.lower_bound({kHeldBack, 0}); next != pending_.end();) {
+    const auto store = next++;
+    if (store->second.wave == wave) Enqueue(Soon(), std::move(pending_.extract(store).mapped()));
   }
 }
 
 void BlockMemory::AwaitStores(int wave) {
-  Land([&](const Pending& store) { return store.wave == wave && store.due != kHeldBack; });
+  auto store = pending_.begin();
+  while (store != pending_.end() && store->first.first != kHeldBack) {
+    store = store->second.wave == wave ? Land(store) : std::next(store);
+  }
 }
 
 uint64_t BlockMemory::Clock() {
@@ -92,11 +111,16 @@ uint64_t BlockMemory::Clock() {
 
 void BlockMemory::AdvanceTo(uint64_t now) {
   now_ = now;
-  Land([&](const Pending& store) { return store.due <= now; });
+  while (!pending_.empty() && pending_.begin()->first.first <= now) Land(pending_.begin());
+}
+
+bool BlockMemory::Drain() {
+  AdvanceTo(kHeldBack - 1);
+  return pending_.empty();
 }
 
 void BlockMemory::Flush() {
-  Land([](const Pending&) { return true; });
+  while (!pending_.empty()) Land(pending_.begin());
 }
 
 }  // namespace stand_in

@@ -29,6 +29,8 @@ class BlockMemory final : public interpreter::Memory {
 
   // Lands the stores that are due.
   void AdvanceTo(uint64_t now);
+  // Lands all that need no write-back. False if others are left.
+  bool Drain();
   // The end of a kernel releases everything.
   void Flush();
 
@@ -37,14 +39,16 @@ class BlockMemory final : public interpreter::Memory {
 
   struct Pending {
     int wave;
-    uint64_t due;
     uint64_t address;
     std::vector<std::byte> data;
   };
+  using Turn = std::pair<uint64_t, uint64_t>;  // when a store is due, and its number
+  using Queue = std::map<Turn, Pending>;
 
   uint64_t Soon();
-  template <typename Predicate>
-  void Land(Predicate lands);
+  void Enqueue(uint64_t due, Pending store);
+  // Returns the store after it.
+  Queue::iterator Land(Queue::iterator store);
   // A block sees its own stores, in their order.
   void LandOverlapping(uint64_t address, size_t bytes);
 
@@ -52,7 +56,10 @@ class BlockMemory final : public interpreter::Memory {
   int gpu_;
   Random& random_;
   uint64_t now_ = 0;
-  std::vector<Pending> pending_;
+  uint64_t stores_ = 0;
+  Queue pending_;
+  // These two are by address and size.
+  std::map<std::pair<uint64_t, size_t>, Queue::iterator> pending_at_;
   std::map<std::pair<uint64_t, size_t>, std::vector<std::byte>> cache_;
 };
 

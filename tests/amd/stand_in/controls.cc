@@ -43,6 +43,10 @@ void StandInFail(const char* call, int gpu, hipError_t error) {
   Locked([&](Process& process) { process.injected[{call, gpu}] = error; });
 }
 
+void StandInStopFailing() {
+  Locked([](Process& process) { process.injected.clear(); });
+}
+
 void StandInSeed(int seed, int devices, int launches) {
   Locked([&](Process& process) {
     std::map<int, int> launches_by_gpu;
@@ -64,6 +68,20 @@ const void* StandInEntry(const char* symbol) {
     }
     return nullptr;
   });
+}
+
+// A line for each allocation of GPU memory that this process holds or maps.
+const char* StandInMappings() {
+  static thread_local std::string text;
+  text.clear();
+  Locked([&](Process& process) {
+    for (const auto& [address, allocation] : process.machine.allocations) {
+      if (allocation.kind == Allocation::kFreed || allocation.owner == kHost) continue;
+      text += std::to_string(address) + ' ' + std::to_string(allocation.bytes) + ' ' +
+              std::to_string(allocation.owner) + (allocation.imported ? " 1\n" : " 0\n");
+    }
+  });
+  return text.c_str();
 }
 
 // Returns the launches and violations since the last call, with a form feed after each.

@@ -41,6 +41,10 @@ bool Grid::TakeTurn() {
   turns_.pop();
   Runner& runner = runners_[index];
   Block& block = *runner.block;
+  if (block.running == 0) {
+    block.memory.Flush();
+    return true;
+  }
   block.memory.AdvanceTo(now);
   try {
     launch_.program->Resume(runner.wave);
@@ -52,7 +56,10 @@ bool Grid::TakeTurn() {
   runner.loads_in_a_row = event == Wave::kLoaded ? runner.loads_in_a_row + 1 : 0;
   if (event == Wave::kLoaded || event == Wave::kStored) Schedule(index, now);
   if (event == Wave::kAtBarrier) block.at_barrier.push_back(index);
-  if (event == Wave::kEnded && --block.running == 0) block.memory.Flush();
+  // What was never written back lands well after a flag that the kernel sent last.
+  if (event == Wave::kEnded && --block.running == 0 && !block.memory.Drain()) {
+    turns_.emplace(now + random_() % 4096, index);
+  }
   if (std::ssize(block.at_barrier) == block.running) {
     for (const int waiting : std::exchange(block.at_barrier, {})) Schedule(waiting, now);
   }

@@ -1,5 +1,7 @@
 // HIP's calls for memory. Each allocation is a memfd, which other processes open through /proc.
+// They hold a shared lock on it for as long as they map it.
 #include <fcntl.h>
+#include <sys/file.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
@@ -19,11 +21,11 @@ static_assert(sizeof(IpcHandle) <= sizeof(hipIpcMemHandle_t));
 
 uint64_t AddressOf(const void* pointer) { return reinterpret_cast<uint64_t>(pointer); }
 
-void* Map(Process& process, int descriptor, Allocation allocation) {
+void* Map(Process& process, Allocation allocation) {
   void* base = mmap(nullptr, allocation.bytes + Machine::kGuardBytes, PROT_NONE,
                     MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-  base =
-      mmap(base, allocation.bytes, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED, descriptor, 0);
+  base = mmap(base, allocation.bytes, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED,
+              allocation.descriptor, 0);
   Require(base != MAP_FAILED, hipErrorOutOfMemory, "the stand-in cannot map memory");
   process.machine.allocations[AddressOf(base)] = allocation;
   return base;
@@ -34,7 +36,8 @@ hipError_t Allocate(Process& process, void** pointer, size_t bytes, Allocation::
   const int gpu = process.CurrentGpu(), descriptor = memfd_create("stand-in", MFD_CLOEXEC);
   if (ftruncate(descriptor, bytes) != 0) return hipErrorOutOfMemory;
   const bool pinned = kind == Allocation::kCoherentHost || kind == Allocation::kCachedHost;
-  *pointer = Map(process, descriptor, {kind, bytes, pinned ? kHost : gpu, gpu, descriptor});
+  const int number = process.machine.allocations.size();
+  *pointer = Map(process, {kind, bytes, pinned ? kHost : gpu, gpu, descriptor, number, false});
   std::memset(*pointer, 0xa5, std::min<size_t>(bytes, 1 << 20));  // HIP does not zero it.
   return hipSuccess;
 }
@@ -50,10 +53,12 @@ Allocation& AllocationAt(Process& process, const void* base) {
 hipError_t Release(Process& process, void* base, bool imported) {
   process.RequireNoCapture();
   Allocation& allocation = AllocationAt(process, base);
-  Require(imported == (allocation.descriptor < 0), hipErrorInvalidValue,
+  Require(imported == allocation.imported, hipErrorInvalidValue,
           "imported memory is closed, and a process's own is freed");
-  mprotect(base, allocation.bytes, PROT_NONE);
-  if (!imported) close(allocation.descriptor);
+  Require(flock(allocation.descriptor, imported ? LOCK_UN : LOCK_EX | LOCK_NB) == 0,
+          hipErrorInvalidValue, "another process still has that memory open");
+  mmap(base, allocation.bytes, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED, -1, 0);
+  close(allocation.descriptor);
   allocation.kind = Allocation::kFreed;
   return hipSuccess;
 }
@@ -97,7 +102,7 @@ hipError_t hipHostFree(void* base) {
 hipError_t hipIpcGetMemHandle(hipIpcMemHandle_t* handle, void* base) {
   return Call(__func__, [&](Process& process) {
     const IpcHandle ours = {getpid(), AllocationAt(process, base)};
-    Require(ours.allocation.descriptor >= 0 && ours.allocation.owner == process.CurrentGpu(),
+    Require(!ours.allocation.imported && ours.allocation.owner == process.CurrentGpu(),
             hipErrorInvalidValue, "that is not the current device's memory");
     Require(ours.allocation.bytes % (2 << 20) == 0, hipErrorInvalidValue,
             "the handle would export the rest of a 2 MiB page too");
@@ -118,14 +123,15 @@ hipError_t hipIpcOpenMemHandle(void** pointer, hipIpcMemHandle_t handle, unsigne
     if (process.machine.unlinked.contains(std::minmax(allocation.mapper, allocation.owner))) {
       return hipErrorInvalidDevicePointer;
     }
-    Require(process.opened.insert({theirs.pid, allocation.descriptor}).second,
-            hipErrorInvalidContext, "this process has opened that handle before");
-    const std::string path = "/proc/" + std::to_string(theirs.pid) + "/fd/" +
-                             std::to_string(std::exchange(allocation.descriptor, -1));
-    const int descriptor = open(path.c_str(), O_RDWR);
-    Require(descriptor >= 0, hipErrorInvalidDevicePointer, "its owner has freed it");
-    *pointer = Map(process, descriptor, allocation);
-    close(descriptor);
+    Require(process.opened.insert({theirs.pid, allocation.number}).second, hipErrorInvalidContext,
+            "this process has opened that handle before");
+    const std::string path =
+        "/proc/" + std::to_string(theirs.pid) + "/fd/" + std::to_string(allocation.descriptor);
+    allocation.descriptor = open(path.c_str(), O_RDWR | O_CLOEXEC);
+    allocation.imported = true;
+    Require(flock(allocation.descriptor, LOCK_SH | LOCK_NB) == 0, hipErrorInvalidDevicePointer,
+            "its owner has freed it");
+    *pointer = Map(process, allocation);
     return hipSuccess;
   });
 }

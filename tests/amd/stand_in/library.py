@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import jax
+import numpy as np
 
 from amd.machine_code.kernels import readable_name
 from jax_rocm_ar._src import native
@@ -24,6 +25,18 @@ class Launch(NamedTuple):
     threads: int
 
 
+class Mapping(NamedTuple):
+    """GPU memory in this process's address space."""
+
+    address: int
+    nbytes: int
+    gpu: int
+    imported: int
+
+    def contents(self) -> np.ndarray:
+        return np.frombuffer(ctypes.string_at(self.address, self.nbytes), np.uint64)
+
+
 class StandIn:
     """`api` has HIP's functions, and those of controls.cc."""
 
@@ -32,6 +45,7 @@ class StandIn:
     ) -> None:
         self.api = ctypes.CDLL(str(library), ctypes.RTLD_GLOBAL)
         self.api.StandInTakeLog.restype = ctypes.c_char_p
+        self.api.StandInMappings.restype = ctypes.c_char_p
         self.api.StandInTrace.restype = ctypes.c_uint64
         self.api.StandInEntry.restype = ctypes.c_void_p
         self.api.StandInSetUp(bytes(listings), architecture.encode(), compute_units)
@@ -68,6 +82,10 @@ class StandIn:
 
     def take_violations(self) -> list[str]:
         return self._take("violation")
+
+    def mappings(self) -> set[Mapping]:
+        lines = self.api.StandInMappings().splitlines()
+        return {Mapping(*map(int, line.split())) for line in lines}
 
     def new_stream(self) -> ctypes.c_void_p:
         stream = ctypes.c_void_p()

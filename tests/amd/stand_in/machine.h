@@ -21,7 +21,9 @@ struct Allocation {
   size_t bytes;
   int owner;       // whose memory it is: a gpu, or kHost
   int mapper;      // which gpu it was allocated or opened on in this process
-  int descriptor;  // of its memfd, or -1 if it is another process's
+  int descriptor;  // of its memfd
+  int number;      // among its process's allocations; descriptors are reused
+  bool imported;
 };
 
 struct Machine {

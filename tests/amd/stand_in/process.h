@@ -60,7 +60,7 @@ struct Process {
   const Stream* capturing = nullptr;
   std::map<const void*, Function> functions;
   std::set<std::pair<const void*, int>> loaded;  // module, gpu
-  std::set<std::pair<int, int>> opened;          // the exporter's pid and descriptor
+  std::set<std::pair<int, int>> opened;          // the exporter's pid, and the allocation's number
   hipError_t kernel_fault = hipSuccess;
 
   std::map<std::pair<std::string, int>, hipError_t> injected;  // by call and gpu
