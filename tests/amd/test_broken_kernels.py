@@ -27,12 +27,31 @@ template <typename> jra::Kernel Nothing(const char*) { return {}; }
 using namespace jra;
 const void* OneKernel() { return platform::Entry<Collective<AllGather, TRANSPORT, Exactly<2>>>(); }
 """
+PULL_UNIT = """
+#include "kernels/pull.h"
+#define MakePullKernel Nothing
+template <typename> jra::PullKernel Nothing(const char*) { return {}; }
+#include "kernels/pull_one_shot.cc"
+#include "kernels/pull_two_shot.cc"
+using namespace jra;
+const void* OneKernel() { return platform::Entry<Pull<TRANSPORT, Exactly<2>>>(); }
+"""
+# By a word of the name of the kernel to look at.
+UNITS = {
+    **dict.fromkeys(["Packets", "Bulk"], UNIT),
+    **dict.fromkeys(["Concatenation", "TwoShotBulkSum", "TwoShotPacketsSum"], PULL_UNIT),
+    **dict.fromkeys(["Put", "Get"], '#include "kernels/transfer.cc"'),
+    **dict.fromkeys(["Barrier", "FillTable"], '#include "kernels/symmetric_control.cc"'),
+}
+TRANSFER, SIGNALS, PULL = "kernels/transfer.cc", "protocol/signals.h", "kernels/pull.h"
+PUT_RELEASE = "platform::ReleaseWrites();"
+NO_OPENING_ACQUIRE = [(PULL, "/*kAcquiring=*/true", "false")]
 
 
 class Breakage(NamedTuple):
     rule: str
     message: str
-    transport: str
+    kernel: str  # a key of UNITS
     edits: list[tuple[str, str, str]]  # in a file, the old text and the new
     architectures: tuple[str, ...] = ("gfx90a", "gfx942")  # gfx950 orders memory as gfx942 does.
 
@@ -128,6 +147,126 @@ BREAKAGES = {
     "no bulk acquire": Breakage(
         "acquires_after_bulk_headers", "with no buffer_inv", "Bulk", [(DEVICE, ACQUIRE, "")]
     ),
+    "a put with no release": Breakage(
+        "releases_before_signals",
+        "no system-scope write-back",
+        "Put",
+        [(TRANSFER, PUT_RELEASE, "")],
+    ),
+    "a put that only its last wave releases": Breakage(
+        "releases_before_signals",
+        "no system-scope write-back",
+        "Put",
+        [(TRANSFER, PUT_RELEASE, f"if (leads) {PUT_RELEASE}")],
+    ),
+    "a put that releases only for a signal": Breakage(
+        "releases_before_signals",
+        "no system-scope write-back",
+        "Put",
+        [(TRANSFER, PUT_RELEASE, f"if (signals) {PUT_RELEASE}")],
+    ),
+    "a put with no barrier": Breakage(
+        "releases_before_signals",
+        "no barrier",
+        "Put",
+        [(TRANSFER, "platform::BlockAny(target.failed)", "target.failed")],
+    ),
+    "a plain signal": Breakage(
+        "sends_flags_at_system_scope",
+        "is not 8 bytes at system scope",
+        "Put",
+        [
+            (
+                SIGNALS,
+                "platform::StorePublishingFlag(word_, value_)",
+                "*platform::Global(word_) = value_",
+            )
+        ],
+        ("gfx942",),
+    ),
+    "a signal of 4 bytes": Breakage(
+        "sends_flags_at_system_scope",
+        "is not 8 bytes at system scope",
+        "Put",
+        [(SIGNALS, "StorePublishingFlag(word_,", "StoreFlag((uint32_t*)word_,")],
+    ),
+    "a plain poll of one word of a signal": Breakage(
+        "polls_at_system_scope",
+        "is not 8 bytes at system scope",
+        "Get",
+        [(SIGNALS, "LoadFlag(&signal->difference)", "Global(signal)->difference")],
+    ),
+    "an endless wait for a signal": Breakage(
+        "polls_at_system_scope",
+        "0 bounded waits",
+        "Get",
+        [(SIGNALS, "failed = GivesUpOnSignal(group, wait);", "")],
+    ),
+    "no acquire after a signal": Breakage(
+        "acquires_after_signals",
+        "reaches a barrier with no buffer_inv",
+        "Get",
+        [(SIGNALS, "platform::AcquireFlags();  //", "//")],
+    ),
+    "no acquire between the readings of a signal": Breakage(
+        "acquires_after_signals",
+        "between its readings",
+        "Get",
+        [(SIGNALS, "      platform::AcquireFlags();\n", "")],
+    ),
+    "a table whose fault is a plain store": Breakage(
+        "sends_flags_at_system_scope",
+        "is not 8 bytes at system scope",
+        "FillTable",
+        [
+            (
+                "protocol/waiting.h",
+                "StoreFlag(&group.control->abort,",
+                "StoreData((std::byte*)&group.control->abort,",
+            )
+        ],
+        ("gfx942",),
+    ),
+    "a barrier with no acquire": Breakage(
+        "acquires_after_the_opening_round", "with no buffer_inv", "Barrier", NO_OPENING_ACQUIRE
+    ),
+    "a pull with no acquire": Breakage(
+        "acquires_after_the_opening_round",
+        "with no buffer_inv",
+        "Concatenation",
+        NO_OPENING_ACQUIRE,
+    ),
+    "a pull with no closing round": Breakage(
+        "polls_at_system_scope",
+        "1 bounded waits, and needs 2",
+        "Concatenation",
+        [("kernels/pull_one_shot.cc", "ClosingRound(channels);", "")],
+    ),
+    "a closing round that does not wait for the readers": Breakage(
+        "sends_flags_at_system_scope",
+        "is not 8 bytes at system scope",
+        "Concatenation",
+        [(PULL, "platform::BlockBarrier();", "")],
+    ),
+    "sums in scratch with no release": Breakage(
+        "releases_before_bulk_headers",
+        "has no",
+        "TwoShotBulkSum",
+        [("protocol/rounds.h", "platform::ReleaseWrites();", "")],
+    ),
+    "sums in scratch with no acquire": Breakage(
+        "acquires_after_bulk_headers",
+        "with no buffer_inv",
+        "TwoShotBulkSum",
+        [("protocol/rounds.h", "/*kPublishing=*/true", "true, false")],
+    ),
+    "a sum in a plain packet": Breakage(
+        "sends_flags_at_system_scope",
+        "packet stores at system scope",
+        "TwoShotPacketsSum",
+        [(DEVICE, "StoreFlag(first, packets.first);", "*Global(first) = packets.first;")],
+        ("gfx942",),
+    ),
     "generic pointers": Breakage(
         "has_no_flat_access",
         "is a flat access",
@@ -155,17 +294,17 @@ BREAKAGES = {
 }
 
 
-def compile_kernel(toolchain, folder, transport, edits, architectures):
+def compile_kernel(toolchain, folder, kernel, edits, architectures):
     sources = shutil.copytree(SOURCES, folder / "xla_ffi")
     for name, old, new in edits:
         text = (sources / name).read_text()
         assert old in text, f"{name} has changed, so this test must break it another way"
         (sources / name).write_text(text.replace(old, new))
-    (folder / "unit.cc").write_text(UNIT)
+    (folder / "unit.cc").write_text(UNITS[kernel])
     command = [
         *(toolchain / "bin/clang++-22", "-x", "hip", "--offload-device-only", "-O3", "-std=c++20"),
         *(f"--offload-arch={architecture}" for architecture in architectures),
-        *("-w", "-DJRA_PLATFORM_HIP", f"-DTRANSPORT={transport}", "-I", sources),
+        *("-w", "-DJRA_PLATFORM_HIP", f"-DTRANSPORT={kernel}", "-I", sources),
         *("-c", folder / "unit.cc", "-o", folder / "unit.o"),
     ]
     subprocess.run(command, check=True, timeout=120)
@@ -174,9 +313,9 @@ def compile_kernel(toolchain, folder, transport, edits, architectures):
 
 @pytest.mark.parametrize("breakage", BREAKAGES.values(), ids=BREAKAGES)
 def test_rule_fails_on_a_broken_kernel(toolchain, llvm_tools, tmp_path, breakage):
-    rule, message, transport, edits, architectures = breakage
-    binary = compile_kernel(toolchain, tmp_path, transport, edits, architectures)
-    kernels = read_kernels(binary, llvm_tools)
+    rule, message, word, edits, architectures = breakage
+    binary = compile_kernel(toolchain, tmp_path, word, edits, architectures)
+    kernels = [kernel for kernel in read_kernels(binary, llvm_tools) if word in kernel.name.split()]
     assert sorted(kernel.architecture for kernel in kernels) == list(architectures)
     for kernel in kernels:
         found = rules.violations(kernel)
@@ -187,6 +326,14 @@ def test_rule_fails_on_a_broken_kernel(toolchain, llvm_tools, tmp_path, breakage
 def test_the_same_kernel_passes_unbroken(toolchain, llvm_tools, tmp_path, transport):
     binary = compile_kernel(toolchain, tmp_path, transport, [], rules.ARCHITECTURES)
     assert [rules.violations(kernel) for kernel in read_kernels(binary, llvm_tools)] == [{}] * 3
+
+
+@pytest.mark.parametrize(
+    "word", ["Put", "Barrier", "Concatenation", "TwoShotBulkSum", "TwoShotPacketsSum"]
+)
+def test_the_same_symmetric_kernels_pass_unbroken(toolchain, llvm_tools, tmp_path, word):
+    binary = compile_kernel(toolchain, tmp_path, word, [], ["gfx90a", "gfx942"])
+    assert not any(map(rules.violations, read_kernels(binary, llvm_tools)))
 
 
 def test_command_fails_on_a_broken_kernel(toolchain, tmp_path):

@@ -18,8 +18,9 @@ MAX_PEERS = 7
 # A compute unit has 4 SIMDs with 512 registers a lane, so a block puts 2 waves on each.
 MAX_REGISTERS = 512 // (MAX_THREADS // 64 // 4)
 MAX_LDS_BYTES = 64 << 10
-# All other kernels must wait for their peers.
 SET_UP_KERNELS = ("WriteWord", "CheckPlacement")
+# All other kernels must wait for their peers.
+NEVER_WAITING = (*SET_UP_KERNELS, "Put", "FillTable")
 
 
 class Anatomy:
@@ -34,6 +35,9 @@ class Anatomy:
         self.barriers = self.find(lambda i: i.opcode == "s_barrier")
         self.drains = self.find(lambda i: i.opcode == "s_waitcnt" and "vmcnt(0)" in i.operands)
         self.clocks = self.find(lambda i: i.opcode == "s_memrealtime")
+        self.ends = self.find(lambda i: i.opcode == "s_endpgm")
+        self.is_bulk = "Bulk" in self.words or "TwoShotBulkSum" in self.words
+        self.has_opening_round = self.words[0] in ("Pull", "Barrier")
 
     def find(self, matches: Callable[[Instruction], bool]) -> set[int]:
         return {index for index, i in enumerate(self.kernel.instructions) if matches(i)}
@@ -82,6 +86,45 @@ class Anatomy:
         before = self.flow.before(self.clocks, avoiding=self.barriers)
         return (self.stores & before) - self.flow.after(self.clocks, avoiding=self.barriers)
 
+    @functools.cached_property
+    def beginning(self) -> set[int]:
+        """What can run before the first barrier."""
+        return self.flow.after([0], avoiding=self.barriers)
+
+    @functools.cached_property
+    def opening_waits(self) -> set[int]:
+        """For the headers which say that every rank's earlier kernels have ended."""
+        return self.header_waits & self.beginning if self.has_opening_round else set()
+
+    @functools.cached_property
+    def signals(self) -> set[int]:
+        """Of a put. The stores that spread a fault also follow a barrier, but load it first."""
+        return self.stores & self.flow.after(self.barriers, avoiding=self.loads)
+
+    @functools.cached_property
+    def copying(self) -> set[int]:
+        """The loops that load, and have no barrier."""
+        everything = set(range(len(self.kernel.instructions)))
+        loops = self.flow.cycles(everything - self.barriers)
+        return set().union(*(loop for loop in loops if loop & self.loads))
+
+    @functools.cached_property
+    def acquire_steps(self) -> dict[str, set[int]]:
+        old = self.kernel.architecture == "gfx90a"
+        opcodes = ("buffer_invl2", "buffer_wbinvl1_vol") if old else ("buffer_inv",)
+        steps = {opcode: self.at_system_scope(opcode) for opcode in opcodes}
+        return steps | {"wait for the invalidation": self.drains}
+
+    def first_missing(
+        self, starts: set[int], steps: dict[str, set[int]], too_far: set[int]
+    ) -> str | None:
+        """A step that some path from `starts` does not take, in its turn, before `too_far`."""
+        for name, step in steps.items():
+            starts = self.flow.first_after(starts, step | too_far)
+            if starts - step:
+                return name
+        return None
+
     @property
     def peers(self) -> int:
         """How many a thread sends to."""
@@ -96,10 +139,12 @@ class Anatomy:
 
 
 def polls_at_system_scope(code: Anatomy) -> Iterator[str]:
-    if code.kernel.name in SET_UP_KERNELS:
+    if code.kernel.name in NEVER_WAITING:
         return
     # A hop waits for headers, and for packets if it has any.
     expected = code.hops * (2 if "Packets" in code.words else 1)
+    if "Pull" in code.words:  # The opening round, and one more.
+        expected = 3 if "TwoShotPacketsSum" in code.words else 2
     if len(code.waits) < expected:
         yield f"it has {len(code.waits)} bounded waits, and needs {expected}"
     for clock, loop in code.waits.items():
@@ -116,12 +161,21 @@ def polls_at_system_scope(code: Anatomy) -> Iterator[str]:
 def sends_flags_at_system_scope(code: Anatomy) -> Iterator[str]:
     if code.kernel.name in SET_UP_KERNELS:
         flags = code.stores
+    elif code.kernel.name == "Put":
+        flags = code.signals
+    elif code.kernel.name in ("Get", "FillTable"):  # Faults, and what a wait was for.
+        flags = code.stores & code.beginning
+    elif "TwoShotPacketsSum" in code.words:
+        # One loop stores each sum as a pair of packets for every peer, and once as a result.
+        flags, stores = code.headers - code.copying, code.headers & code.copying
+        found = sum(map(code.is_flag, stores))
+        expected = max(2 * code.peers, len(stores) // 2 + 1)
+        if found < expected:
+            yield f"it has {found} packet stores at system scope, and needs {expected}"
     elif "Packets" in code.words:
         # After a barrier, a store before a wait may also be a result of the round before.
-        flags = code.sends & code.flow.after([0], avoiding=code.barriers)
-        everything = set(range(len(code.kernel.instructions)))
-        copying = [c for c in code.flow.cycles(everything - code.barriers) if c & code.loads]
-        packets = (set().union(*copying) & code.stores).difference(*code.waits.values())
+        flags = code.sends & code.beginning
+        packets = (code.copying & code.stores).difference(*code.waits.values())
         found, expected = sum(map(code.is_flag, packets)), 2 * code.peers * code.hops
         if found < expected:
             yield f"it has {found} packet stores at system scope, and needs {expected}"
@@ -135,16 +189,16 @@ def sends_flags_at_system_scope(code: Anatomy) -> Iterator[str]:
 
 
 def waits_for_write_backs(code: Anatomy) -> Iterator[str]:
-    ends = code.find(lambda i: i.opcode == "s_endpgm")
+    too_far = code.stores | code.barriers | code.ends
     for write_back in sorted(code.find(lambda i: i.opcode == "buffer_wbl2")):
-        met = code.flow.first_after([write_back], code.drains | code.stores | code.barriers | ends)
+        met = code.flow.first_after([write_back], code.drains | too_far)
         for early in sorted(met - code.drains):
             yield f"{code[early]} does not wait for {code[write_back]}"
 
 
 def releases_before_bulk_headers(code: Anatomy) -> Iterator[str]:
     """Every path to a header has, after its last store: a write-back, a wait and a barrier."""
-    if "Bulk" not in code.words:
+    if not code.is_bulk:
         return
     steps = {
         "barrier": code.barriers,
@@ -154,7 +208,8 @@ def releases_before_bulk_headers(code: Anatomy) -> Iterator[str]:
     if len(code.header_waits) < code.hops:
         yield f"it waits for {len(code.header_waits)} headers, and needs {code.hops}"
     too_far = (code.stores - code.headers) | {0}
-    for header in sorted(code.headers):
+    opening = code.beginning if code.has_opening_round else set()
+    for header in sorted(code.headers - opening):
         places = {header}
         for name, step in steps.items():
             places = code.flow.last_before(places, step | too_far)
@@ -163,21 +218,48 @@ def releases_before_bulk_headers(code: Anatomy) -> Iterator[str]:
                 break
 
 
-def acquires_after_bulk_headers(code: Anatomy) -> Iterator[str]:
+def _acquires_after(code: Anatomy, clocks: set[int]) -> Iterator[str]:
     """Every path from a wait invalidates the caches, and waits for that, before the barrier."""
-    if "Bulk" not in code.words:
+    for clock in sorted(clocks):
+        starts = {clock, *code.polls[clock]}
+        if step := code.first_missing(starts, code.acquire_steps, code.barriers):
+            yield f"the wait around {code[clock]} reaches a barrier with no {step}"
+
+
+def acquires_after_bulk_headers(code: Anatomy) -> Iterator[str]:
+    if code.is_bulk:
+        yield from _acquires_after(code, code.header_waits - code.opening_waits)
+
+
+def acquires_after_the_opening_round(code: Anatomy) -> Iterator[str]:
+    if code.has_opening_round and not code.opening_waits:
+        yield "it waits for no header before its first barrier"
+    yield from _acquires_after(code, code.opening_waits)
+
+
+def releases_before_signals(code: Anatomy) -> Iterator[str]:
+    """A put that sends no signal releases too, for the flag of a later kernel."""
+    if code.kernel.name != "Put":
         return
-    old = code.kernel.architecture == "gfx90a"
-    opcodes = ("buffer_invl2", "buffer_wbinvl1_vol") if old else ("buffer_inv",)
-    steps = {opcode: code.at_system_scope(opcode) for opcode in opcodes}
-    steps["wait for the invalidation"] = code.drains
-    for clock in sorted(code.header_waits):
-        places = {clock}
-        for name, step in steps.items():
-            places = code.flow.first_after(places, step | code.barriers)
-            if places - step:
-                yield f"the wait around {code[clock]} reaches a barrier with no {name}"
-                break
+    steps = {
+        "system-scope write-back": code.at_system_scope("buffer_wbl2"),
+        "wait after the write-back": code.drains,
+        "barrier after the wait": code.barriers,
+    }
+    data = {store for store in code.stores if not code.is_flag(store)}
+    if step := code.first_missing({0, *data}, steps, code.signals | code.barriers | code.ends):
+        yield f"a path to its signal or its end has no {step}"
+
+
+def acquires_after_signals(code: Anatomy) -> Iterator[str]:
+    """A signal has several words, so the wait also acquires between two readings of them."""
+    if code.kernel.name != "Get":
+        return
+    yield from _acquires_after(code, code.clocks)
+    for clock, loop in code.waits.items():
+        for name, step in code.acquire_steps.items():
+            if not step & loop:
+                yield f"the wait around {code[clock]} has no {name} between its readings"
 
 
 def has_no_flat_access(code: Anatomy) -> Iterator[str]:
@@ -217,6 +299,9 @@ RULES = (
     waits_for_write_backs,
     releases_before_bulk_headers,
     acquires_after_bulk_headers,
+    acquires_after_the_opening_round,
+    releases_before_signals,
+    acquires_after_signals,
     has_no_flat_access,
     has_no_scratch,
     has_no_spills,
