@@ -2,6 +2,10 @@
 
 import functools
 import os
+import re
+import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -32,6 +36,15 @@ def llvm_tools():
 def toolchain():
     reason = "JRA_HIP_TOOLCHAIN does not name the test compiler; see docs/amd.md"
     return Path(_needed(os.environ.get("JRA_HIP_TOOLCHAIN"), reason))
+
+
+@pytest.fixture(scope="session")
+def cmake():
+    path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
+    cmake = _needed(shutil.which("cmake", path=path), "needs cmake 3.21")
+    text = subprocess.run([cmake, "--version"], capture_output=True, text=True, timeout=60).stdout
+    _needed(tuple(map(int, re.findall(r"\d+", text)[:2])) >= (3, 21), "needs cmake 3.21")
+    return cmake
 
 
 @pytest.fixture(scope="session")

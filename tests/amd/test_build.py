@@ -1,11 +1,7 @@
 """cmake/rocm.cmake, against folders that look like ROCm's."""
 
-import functools
-import os
-import re
 import shutil
 import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -39,18 +35,8 @@ def fake_gpus(folder, *versions):
         )
 
 
-@functools.cache
-def version_of(cmake):
-    text = subprocess.run([cmake, "--version"], capture_output=True, text=True, timeout=60).stdout
-    return tuple(map(int, re.findall(r"\d+", text)[:2]))
-
-
 @pytest.fixture
-def locate(tmp_path):
-    path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
-    cmake = shutil.which("cmake", path=path)
-    if not cmake or version_of(cmake) < (3, 21):
-        (pytest.fail if os.environ.get("JRA_REQUIRE_HIP") else pytest.skip)("needs cmake 3.21")
+def locate(cmake, tmp_path):
     write(tmp_path / "locate.cmake", SCRIPT)
     (tmp_path / "bin").mkdir()
     (tmp_path / "bin/cat").symlink_to(shutil.which("cat"))

@@ -10,6 +10,7 @@ from support import Ranks, assert_on_every_rank, small_integers
 import jax_rocm_ar as jra
 from amd.cases import CASES, NORM_CASES, Case, NormCase, check, lengthened, small_cases
 from amd.machine_code.rules import ARCHITECTURES
+from amd.symmetric_cases import SYMMETRIC_KERNELS
 
 ALL_GPUS = [list(range(8))]
 
@@ -93,7 +94,7 @@ def test_every_kernel_of_the_build_is_run(toolchain, kernels, architecture):
     """Each test above asserts that it launched the kernel that its case names."""
     built = [kernel.name for kernel in kernels if kernel.architecture == architecture]
     assert sorted(built) == sorted(
-        {case.kernel for case in CASES} | {"WriteWord", "CheckPlacement"}
+        {case.kernel for case in CASES} | SYMMETRIC_KERNELS | {"WriteWord", "CheckPlacement"}
     )
 
 
