@@ -6,6 +6,7 @@ import dataclasses
 import math
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from support import Ranks, assert_bits_equal, assert_rows, local, random_bits, with_algorithm
@@ -29,7 +30,10 @@ def neighbour(step):
 
 @dataclasses.dataclass(frozen=True)
 class PullCase(Case):
-    """A write, then a collective. Both skip a row, which misaligns ragged ones."""
+    """A write and a collective, which skip a row and so misalign ragged ones.
+
+    A put follows at once, over the row that peers read last.
+    """
 
     @property
     def kernel(self):
@@ -38,7 +42,7 @@ class PullCase(Case):
 
     @property
     def kernels(self):
-        return ["Put", self.kernel]
+        return ["Put", self.kernel, "Put"]
 
     def buffer_shape(self, x):
         return (x.shape[1] + 1, x.shape[2])
@@ -46,8 +50,11 @@ class PullCase(Case):
     def call(self, buffer, x):
         buffer.write(x, at=1)
         if self.op == "all_gather":
-            return buffer.all_gather("x", axis=1, tiled=True, at=1)
-        return with_algorithm(self.algorithm, buffer.psum, "x", at=1)
+            result = buffer.all_gather("x", axis=1, tiled=True, at=1)
+        else:
+            result = with_algorithm(self.algorithm, buffer.psum, "x", at=1)
+        buffer.put(jnp.ones_like(x[0]), "x", peer=neighbour(1), at=len(x))
+        return result
 
     def lengthened(self, hip):
         """Each of two blocks takes two whole rounds and part of a third, or as many batches."""

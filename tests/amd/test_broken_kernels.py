@@ -43,7 +43,8 @@ UNITS = {
     **dict.fromkeys(["Put", "Get"], '#include "kernels/transfer.cc"'),
     **dict.fromkeys(["Barrier", "FillTable"], '#include "kernels/symmetric_control.cc"'),
 }
-TRANSFER, SIGNALS, PULL = "kernels/transfer.cc", "protocol/signals.h", "kernels/pull.h"
+TRANSFER, PULL, ONE_SHOT = "kernels/transfer.cc", "kernels/pull.h", "kernels/pull_one_shot.cc"
+SIGNALS, READERS = "protocol/signals.h", "protocol/readers.h"
 PUT_RELEASE = "platform::ReleaseWrites();"
 NO_OPENING_ACQUIRE = [(PULL, "/*kAcquiring=*/true", "false")]
 
@@ -169,7 +170,51 @@ BREAKAGES = {
         "releases_before_signals",
         "no barrier",
         "Put",
-        [(TRANSFER, "platform::BlockAny(target.failed)", "target.failed")],
+        [(TRANSFER, "platform::BlockBarrier();", "")],
+    ),
+    "a put that releases only if it has data": Breakage(
+        "releases_before_signals",
+        "a path to its signal has no",
+        "Put",
+        [(TRANSFER, PUT_RELEASE, f"if (arguments.bytes) {PUT_RELEASE}")],
+    ),
+    "a put that does not wait for the readers": Breakage(
+        "polls_at_system_scope",
+        "0 bounded waits",
+        "Put",
+        [
+            (
+                TRANSFER,
+                "!readers.Await(platform::Reread(arguments.group), target.failed)",
+                "target.failed",
+            )
+        ],
+    ),
+    "a put of which one wave waits for the readers": Breakage(
+        "sends_flags_at_system_scope",
+        "is not 8 bytes at system scope",
+        "Put",
+        [(READERS, "platform::BlockAny(failed)", "failed")],
+    ),
+    "a plain receipt": Breakage(
+        "sends_receipts_after_reading",
+        "is not at system scope",
+        "Concatenation",
+        [(READERS, "StoreFlag(receipt.there,", "StoreData((std::byte*)receipt.there,")],
+        ("gfx942",),
+    ),
+    "no receipt": Breakage(
+        "sends_receipts_after_reading",
+        "stores for a receipt",
+        "Concatenation",
+        [(READERS, "if (tended_.here)", "if (false)")],
+        ("gfx942",),
+    ),
+    "a receipt before all waves have read": Breakage(
+        "sends_receipts_after_reading",
+        "has no barrier",
+        "Concatenation",
+        [(READERS, "platform::BlockBarrier();", "")],
     ),
     "a plain signal": Breakage(
         "sends_flags_at_system_scope",
@@ -240,13 +285,13 @@ BREAKAGES = {
         "polls_at_system_scope",
         "1 bounded waits, and needs 2",
         "Concatenation",
-        [("kernels/pull_one_shot.cc", "ClosingRound(channels);", "")],
+        [(ONE_SHOT, "channels.template ExchangeHeaders</*kPublishing=*/false>();", "")],
     ),
     "a closing round that does not wait for the readers": Breakage(
         "sends_flags_at_system_scope",
         "is not 8 bytes at system scope",
         "Concatenation",
-        [(PULL, "platform::BlockBarrier();", "")],
+        [(ONE_SHOT, "platform::BlockBarrier();", "")],
     ),
     "sums in scratch with no release": Breakage(
         "releases_before_bulk_headers",

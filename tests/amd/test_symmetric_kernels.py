@@ -1,13 +1,15 @@
 """The kernels of symmetric memory as machine code, run from jax.jit and checked bit for bit."""
 
+import contextlib
 import dataclasses
+import functools
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
-from support import SUMMED_DTYPES, Ranks, assert_on_every_rank
+from support import SUMMED_DTYPES, Ranks, assert_on_every_rank, assert_rows
 
 import jax_rocm_ar as jra
 from amd.machine_code.rules import ARCHITECTURES
@@ -16,6 +18,7 @@ from amd.symmetric_cases import (
     PULL_CASES,
     PullCase,
     TransferCase,
+    assert_launched,
     check,
     neighbour,
     one_sided_cases,
@@ -27,8 +30,8 @@ ALL_GPUS = [list(range(8))]
 
 def move_rows(hip, ranks):
     launches = check(hip, one_sided_cases(ranks), seed=ranks)
-    grids = {(launch.kernel, launch.blocks, launch.threads) for launch in launches}
-    assert grids >= {(kernel, *grid) for kernel in ("Put", "Get") for grid in ((1, 64), (2, 512))}
+    grids = {(launch.kernel, launch.blocks) for launch in launches if launch.threads > 64}
+    assert grids >= {(kernel, blocks) for kernel in ("Put", "Get") for blocks in (1, 2)}
 
 
 def pull_short_and_long(hip, cases):
@@ -37,6 +40,24 @@ def pull_short_and_long(hip, cases):
     launches = check(hip, cases + long + cases, seed=1)
     full = {launch.kernel for launch in launches if (launch.blocks, launch.threads) == (2, 512)}
     assert full >= {case.kernel for case in long}
+
+
+def pull_in_two_groups(hip, cases):
+    """The pool spans both, so the one-shot kernels end with a round of headers."""
+    jra.init(timeout=100)
+    size = cases[0].ranks
+    ranks = Ranks(jax.devices()[: 2 * size], y=2, x=size)
+    with contextlib.closing(jra.symmetric.Pool(ranks.mesh, name="both")) as pool:
+        for seed, case in enumerate(case.lengthened(hip) for case in cases):
+            halves = [case.inputs(2 * seed + half) for half in range(2)]
+            x = np.concatenate(halves)
+            buffer = pool.empty(case.buffer_shape(x), x.dtype, name=str(case))
+            compiled = ranks.compile(functools.partial(case.call, buffer), x)
+            hip.seed(seed, ranks.count, len(case.kernels))
+            result, launches = hip.run(compiled, ranks.put(x))
+            assert_launched(hip, launches, [case])
+            assert_rows(result, [row for half in halves for row in case.expected(half)])
+    jra.check()
 
 
 def pulls_of(ranks):
@@ -63,6 +84,13 @@ class TestEveryKernel:
             and not (case.ragged and dtype.endswith("64") and "packets" in case.algorithm)
         ]
         shared_host(ALL_GPUS, architecture=architecture).run(check, cases, 2)
+
+
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+def test_groups_that_are_part_of_their_pool_are_exact(shared_host, architecture):
+    for count in (2, 3, 4):
+        cases = [case for case in pulls_of(count) if case.algorithm != "two_shot_bulk"]
+        shared_host(ALL_GPUS, architecture=architecture).run(pull_in_two_groups, cases)
 
 
 @pytest.mark.parametrize("visible", [[[0], [1], [2]], [[0, 1], [2, 3]]], ids=["3x1", "2x2"])

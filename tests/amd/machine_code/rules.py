@@ -18,9 +18,8 @@ MAX_PEERS = 7
 # A compute unit has 4 SIMDs with 512 registers a lane, so a block puts 2 waves on each.
 MAX_REGISTERS = 512 // (MAX_THREADS // 64 // 4)
 MAX_LDS_BYTES = 64 << 10
-SET_UP_KERNELS = ("WriteWord", "CheckPlacement")
 # All other kernels must wait for their peers.
-NEVER_WAITING = (*SET_UP_KERNELS, "Put", "FillTable")
+SET_UP_KERNELS = ("WriteWord", "CheckPlacement")
 
 
 class Anatomy:
@@ -97,9 +96,15 @@ class Anatomy:
         return self.header_waits & self.beginning if self.has_opening_round else set()
 
     @functools.cached_property
+    def data(self) -> set[int]:
+        """The stores that are no flags."""
+        return {store for store in self.stores if not self.is_flag(store)}
+
+    @functools.cached_property
     def signals(self) -> set[int]:
-        """Of a put. The stores that spread a fault also follow a barrier, but load it first."""
-        return self.stores & self.flow.after(self.barriers, avoiding=self.loads)
+        """Of a put: what it stores straight after the barrier that follows its data."""
+        barriers = self.flow.first_after(self.data, self.barriers)
+        return self.stores & self.flow.after(barriers, avoiding=self.loads)
 
     @functools.cached_property
     def copying(self) -> set[int]:
@@ -139,7 +144,7 @@ class Anatomy:
 
 
 def polls_at_system_scope(code: Anatomy) -> Iterator[str]:
-    if code.kernel.name in NEVER_WAITING:
+    if code.kernel.name in SET_UP_KERNELS:
         return
     # A hop waits for headers, and for packets if it has any.
     expected = code.hops * (2 if "Packets" in code.words else 1)
@@ -162,7 +167,7 @@ def sends_flags_at_system_scope(code: Anatomy) -> Iterator[str]:
     if code.kernel.name in SET_UP_KERNELS:
         flags = code.stores
     elif code.kernel.name == "Put":
-        flags = code.signals
+        flags = code.signals and code.signals | (code.stores & code.beginning)
     elif code.kernel.name in ("Get", "FillTable"):  # Faults, and what a wait was for.
         flags = code.stores & code.beginning
     elif "TwoShotPacketsSum" in code.words:
@@ -246,9 +251,11 @@ def releases_before_signals(code: Anatomy) -> Iterator[str]:
         "wait after the write-back": code.drains,
         "barrier after the wait": code.barriers,
     }
-    data = {store for store in code.stores if not code.is_flag(store)}
-    if step := code.first_missing({0, *data}, steps, code.signals | code.barriers | code.ends):
-        yield f"a path to its signal or its end has no {step}"
+    if step := code.first_missing(code.data, steps, code.signals | code.barriers | code.ends):
+        yield f"a path from its data to its signal or its end has no {step}"
+    # A signal alone vouches for earlier kernels.
+    if code.signals & code.flow.after([0], avoiding=steps["system-scope write-back"]):
+        yield "a path to its signal has no system-scope write-back"
 
 
 def acquires_after_signals(code: Anatomy) -> Iterator[str]:
@@ -260,6 +267,22 @@ def acquires_after_signals(code: Anatomy) -> Iterator[str]:
         for name, step in code.acquire_steps.items():
             if not step & loop:
                 yield f"the wait around {code[clock]} has no {name} between its readings"
+
+
+def sends_receipts_after_reading(code: Anatomy) -> Iterator[str]:
+    """A one-shot pull tells each peer, with three flags, that its whole block has finished."""
+    if not {"OneShotSum", "Concatenation"} & set(code.words):
+        return
+    results = code.find(lambda i: i.opcode in ("global_store_dwordx4", "global_store_byte"))
+    words = code.find(lambda i: i.opcode == "global_store_dwordx2")
+    for store in sorted(words & code.flow.after(results, avoiding=code.barriers)):
+        yield f"{code[store]} has no barrier after the reading"
+    barriers = code.flow.first_after(results, code.barriers)
+    receipts = words & code.flow.after(barriers, avoiding=code.loads | code.barriers)
+    if len(receipts) < 3:
+        yield f"it has {len(receipts)} stores for a receipt, and needs 3"
+    for store in sorted(receipts - set(filter(code.is_flag, receipts))):
+        yield f"the receipt {code[store]} is not at system scope"
 
 
 def has_no_flat_access(code: Anatomy) -> Iterator[str]:
@@ -302,6 +325,7 @@ RULES = (
     acquires_after_the_opening_round,
     releases_before_signals,
     acquires_after_signals,
+    sends_receipts_after_reading,
     has_no_flat_access,
     has_no_scratch,
     has_no_spills,
