@@ -154,7 +154,7 @@ def _operations(arguments: argparse.Namespace) -> Iterator[Finding]:
         return
     groups = tuple(map(tuple, np.argsort(hosts, kind="stable").reshape(-1, size).tolist()))
     # psum_rms_norm takes only whole axes.
-    for op in native.OPERATIONS if len(groups) == 1 else _cases.OPERATIONS:
+    for op in (*_cases.OPERATIONS, *["psum_rms_norm"] * (len(groups) == 1)):
         names = jra.algorithms(op)
         cases = [_cases.Case(op, name, "bfloat16", (2, 1024 * size), groups) for name in names]
         program = ranks.jit(
