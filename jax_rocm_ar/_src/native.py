@@ -13,7 +13,7 @@ import jaxlib.version
 
 TARGET_PREFIX = "jax_rocm_ar_"
 GATE_TARGET = TARGET_PREFIX + "gate"
-_SYMMETRIC_CALLS = "write read put get signal wait barrier psum all_gather call return"
+_SYMMETRIC_CALLS = "write read put get signal wait barrier psum all_gather call in_order"
 OPERATIONS = (
     "psum",
     "pmax",

@@ -245,7 +245,7 @@ BREAKAGES = {
         "polls_at_system_scope",
         "0 bounded waits",
         "Get",
-        [(SIGNALS, "failed = GivesUpOnSignal(group, wait);", "")],
+        [(SIGNALS, "failed = GivesUpOn(kAnySender, group, wait);", "")],
     ),
     "no acquire after a signal": Breakage(
         "acquires_after_signals",

@@ -199,22 +199,27 @@ def test_calls_on_different_buffers_keep_their_order(some_ranks, pool_of):
     assert_rows(result, np.roll(x, 101, axis=0) + 101)
 
 
-def test_ranks_may_take_different_branches(some_ranks, pool_of):
-    """A pipeline: each rank waits for the one before it."""
+@pytest.mark.parametrize("library", [jra, lax], ids=["jra", "lax"])
+def test_pipeline_of_branches_between_two_collectives(some_ranks, pool_of, library):
+    """Each rank waits for the one before it, so no collective may come between wait and put."""
     buffer = pool_of(some_ranks).empty((1, 8), "float32", name="stage", signals=1)
 
     def body(x):
         rank = lax.axis_index("x")
+        before = buffer.in_order(library.psum(x, "x"))
         lax.cond(rank > 0, lambda: buffer.wait(0), lambda: None)
-        total = buffer.read()[0] + x
+        total = buffer.read()[0] + before + x
         send = lambda: buffer.put(total, "x", peer=rank + 1, signal=0)  # noqa: E731
         lax.cond(rank < some_ranks.count - 1, send, lambda: None)
-        return total, jra.psum(x, "x")
+        held, _ = buffer.in_order((total, x))
+        assert jax.typeof(held) == jax.typeof(total)
+        return total, library.pmax(held, "x")
 
     x = small_integers((some_ranks.count, 8))
-    totals, summed = some_ranks.run(body, x)
-    assert_rows(totals, np.cumsum(x, axis=0))
-    assert_on_every_rank(summed, x.sum(0))
+    totals, largest = some_ranks.run(body, x, only_kernels=False)
+    expected = np.cumsum(x + x.sum(0), axis=0)
+    assert_rows(totals, expected)
+    assert_on_every_rank(largest, expected[-1])
 
 
 @pytest.mark.parametrize("algorithm", SUM_ALGORITHMS)

@@ -107,6 +107,8 @@ ffi::Error ExecuteOnStream(platform::Stream stream, int32_t ordinal, ffi::RunId 
   return Guarded([&] {
     const Site site(ordinal, attributes);
     Launch(site, {stream, operands, results});
+    // A put needs no other half, and other ranks may be in another branch.
+    if (attributes.kernel == "put") return;
     MeetInFirstRun(site.group(), FirstRuns::Point::kAfterLaunch, run);
   });
 }

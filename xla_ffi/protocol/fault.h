@@ -33,7 +33,9 @@ struct Fault {
 static_assert(sizeof(Fault) == sizeof(uint64_t));
 
 // The peer_rank of a wait for a signal, which any rank might have sent.
-inline constexpr uint32_t kAnyRank = 15;
+inline constexpr uint32_t kAnySender = 15;
+// That of a wait for the peers to finish reading; see protocol/readers.h.
+inline constexpr uint32_t kAnyReader = 14;
 
 inline constexpr uint32_t kFaultPeerSlotShift = 8;
 inline constexpr uint32_t kFaultPeerRankShift = 16;

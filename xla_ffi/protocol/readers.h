@@ -66,7 +66,7 @@ class Readers {
       const Reads& reads = group.control->reads[index];
       Wait wait;
       while (platform::LoadFlag(&reads.there) != platform::LoadFlag(&reads.here) && !failed) {
-        failed = JRA_RARELY(platform::Backoff(++wait.polls)) && GivesUpOnSignal(group, wait);
+        failed = JRA_RARELY(platform::Backoff(++wait.polls)) && GivesUpOn(kAnyReader, group, wait);
       }
     }
     if (platform::BlockAny(failed)) return false;

@@ -44,18 +44,18 @@ class SignalStore {
   uint32_t value_ = 0;
 };
 
-// Whoever was to send the signal, a dead member of the group ends the wait. One that has only shut
-// down does not: it may have finished its part.
-JRA_DEVICE bool GivesUpOnSignal(const Group& group, Wait& wait) {
+// For a wait that does not know its peer, but only that it is `anyone`. Then a dead member of the
+// group ends the wait. One that has only shut down does not: it may have finished its part.
+JRA_DEVICE bool GivesUpOn(uint32_t anyone, const Group& group, Wait& wait) {
   if (platform::LoadFlag(&group.control->abort)) return true;
   const uint64_t patience = platform::LoadFlag(&group.host->patience);
   const uint64_t dead = platform::LoadFlag(&group.host->dead);
-  uint32_t slot = group.slot, rank = kAnyRank;
+  uint32_t slot = group.slot, rank = anyone;
   JRA_NO_UNROLL
   for (uint32_t peer = 0; peer + 1 < group.size; ++peer) {
     if (dead >> group.slots[peer] & 1) slot = group.slots[peer], rank = RankOf(group, peer);
   }
-  const uint32_t kind = wait.Look(patience, rank != kAnyRank, rank);
+  const uint32_t kind = wait.Look(patience, rank != anyone, rank);
   if (kind) AbortFor(group, kind, slot, rank);
   return kind != 0;
 }
@@ -76,7 +76,7 @@ JRA_DEVICE bool AwaitSignal(const Group& group, SignalWords* signal, Until until
     if (holds) {
       platform::AcquireFlags();
     } else if (JRA_RARELY(platform::Backoff(++wait.polls))) {
-      failed = GivesUpOnSignal(group, wait);
+      failed = GivesUpOn(kAnySender, group, wait);
     }
   }
   platform::AcquireFlags();  // On every way out, which lets a rule on the machine code prove it.

@@ -23,14 +23,17 @@ std::string Reporter::Explain(Fault fault, uint32_t peer_signature, double timeo
   const auto rank = [&](int index, size_t slot) {
     return "rank " + std::to_string(index) + " (" + devices_.at(slot) + ")";
   };
-  const std::string peer =
-      fault.peer_rank == kAnyRank ? "its signal" : rank(fault.peer_rank, fault.peer_slot);
+  const std::string peer = fault.peer_rank == kAnySender ? "its signal"
+                           : fault.peer_rank == kAnyReader
+                               ? "its peers to end an earlier collective"
+                               : rank(fault.peer_rank, fault.peer_slot);
   constexpr const char* kSameCalls =
       "Every rank must make the same calls, with the same options, in the same order.";
-  const char* const advice = fault.peer_rank == kAnyRank
-                                 ? "Some rank must send it; a wait for an equal value also misses "
-                                   "one that has been passed."
-                                 : kSameCalls;
+  const char* const advice =
+      fault.peer_rank == kAnySender
+          ? "Some rank must send it, and not be held up by a collective (see Buffer.in_order). A "
+            "wait for an equal value also misses one that has been passed."
+          : kSameCalls;
 
   std::ostringstream text;
   text << call(fault.signature, "A collective") << " on "

@@ -240,8 +240,21 @@ class Buffer:
         results = kernel(self._bind(self._request("call", _axes(axis_name), result=table)))
         if not jax.tree.leaves(results):
             raise ValueError("kernel must return a result of its call, or XLA would drop that.")
-        self._transfer(self._request("return"), *jax.tree.leaves(results))
-        return results
+        return self.in_order(results)
+
+    def in_order(self, x: Result) -> Result:
+        """Returns the pytree `x`, and gives it a place among the calls on symmetric buffers.
+
+        Later calls wait for `x`, and whatever uses the result waits for earlier calls. XLA is
+        otherwise free to move a collective between one rank's wait and the put that would end it.
+        """
+        leaves, tree = jax.tree.flatten(x)
+        request = self._request("in_order")
+        scalars = self._scalars(request)
+        return jax.tree.unflatten(
+            tree,
+            primitive.bind(request, self._checked_ticket(), *scalars, *map(jnp.asarray, leaves)),
+        )
 
     def _live_ticket(self) -> Any:
         """A ticket on a device is left to the kernel."""
@@ -296,30 +309,29 @@ class Buffer:
         why = f"{rows} rows from there must lie in the symmetric buffer {self._spec}"
         return _index("at", at, self.shape[0] - rows + 1, why)
 
-    def _transfer(
-        self,
-        request: Request,
-        *arrays: Any,
-        peer: Any = 0,
-        at: Any = 0,
-        signal: Any = None,
-        value: Any = 0,
-    ) -> Any:
+    def _transfer(self, request: Request, *arrays: Any, **scalars: Any) -> Any:
+        return self._bind(request, *self._scalars(request, **scalars), *arrays)
+
+    def _scalars(
+        self, request: Request, peer: Any = 0, at: Any = 0, signal: Any = None, value: Any = 0
+    ) -> tuple[Any, ...]:
         ranks = lax.axis_size(request.axes) if request.axes else 1
         has = f"the symmetric buffer {self._spec} was allocated with signals={self.signals}"
-        scalars = (
+        return (
             _index("peer", peer, ranks, f"there are {ranks} ranks along {request.axes}"),
             self._first_row(at, request.rows),
             np.int32(0) if signal is None else _index("signal", signal, self.signals, has),
             _counter(value),
         )
-        return self._bind(request, *scalars, *arrays)
 
-    def _bind(self, request: Request, *operands: Any, same_along: tuple[Any, ...] = ()) -> Any:
+    def _checked_ticket(self) -> Any:
         ticket = self._live_ticket()
         if jnp.shape(ticket) != (2,):
             raise ValueError(f"Pass the symmetric buffer {self._spec} with PartitionSpec().")
-        results = primitive.bind(request, ticket, *operands)
+        return ticket
+
+    def _bind(self, request: Request, *operands: Any, same_along: tuple[Any, ...] = ()) -> Any:
+        results = primitive.bind(request, self._checked_ticket(), *operands)
         manual = jax.sharding.get_abstract_mesh().manual_axes
         varying = tuple(axis for axis in manual if axis not in same_along)
         return lax.pcast(results[0], varying, to="varying") if results else None

@@ -24,8 +24,10 @@ from jax_rocm_ar._src.ops.placement import Placement, place
 from jax_rocm_ar._src.symmetric.spec import Spec
 
 SUM_ALGORITHMS = ("one_shot_bulk", "two_shot_packets", "two_shot_bulk")
+# The operands of a transfer are the ticket, four scalars, and then its arrays.
+_FIRST_ARRAY = 5
 _KERNELS = {
-    **dict.fromkeys(("write", "put", "signal", "return"), "put"),
+    **dict.fromkeys(("write", "put", "signal", "in_order"), "put"),
     **dict.fromkeys(("read", "get", "wait"), "get"),
     "barrier": "barrier",
     "call": "table",
@@ -101,7 +103,7 @@ def bind(request: Request, *operands: Any) -> list[jax.Array]:
 
 def _abstract_eval(*avals: Any, request: Request) -> Any:
     result = request.result
-    results = []
+    results = list(avals[_FIRST_ARRAY:]) if request.op == "in_order" else []
     if result is not None:
         whole = jax.NamedSharding(jax.sharding.get_abstract_mesh(), jax.P(*[None] * result.ndim))
         results.append(jax.core.ShapedArray(result.shape, result.dtype, sharding=whole))
@@ -186,8 +188,11 @@ def _lower(
     call = placement.call(f"symmetric_{request.op}", launch, request.axes, request.origin.line)
     order = _Order(request.spec.devices)
     types = [mlir.aval_to_ir_type(ctx.module_context, aval) for aval in ctx.avals_out]
+    kept = range(1, len(types) + 1) if request.op == "in_order" else ()
     token, *results = call.emit(
-        [ctx.tokens_in.get(order), *map(_unfused, operands)], [mlir.token_type(), *types]
+        [ctx.tokens_in.get(order), *map(_unfused, operands)],
+        [mlir.token_type(), *types],
+        aliases={_FIRST_ARRAY + result: result for result in kept},
     )
     ctx.set_tokens_out(ctx.tokens_in.update_tokens(mlir.TokenSet({order: token})))
     return list(map(_unfused, results))
