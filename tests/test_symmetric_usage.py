@@ -1,6 +1,6 @@
 """Symmetric memory under JAX's other ways of running, what it refuses, and its examples."""
 
-import threading
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -33,29 +33,15 @@ def test_it_runs_without_jit_and_without_check_vma(some_ranks, buffer):
         assert_rows(mapped(some_ranks.put(x)), np.roll(x, 1, axis=0))
 
 
-def test_program_that_was_compiled_ahead_runs_again_and_again(some_ranks, buffer):
+def test_compiled_program_is_queued_again_without_waiting_for_its_last_run(some_ranks, buffer):
     x = small_integers((some_ranks.count, 8))
     program = some_ranks.compile(lambda x: shifted(buffer, x)[0], x)
-    for step in range(3):
-        assert_rows(program(some_ranks.put(x + step)), np.roll(x + step, 1, axis=0))
-
-
-def test_a_program_is_queued_while_the_last_one_still_waits(some_ranks, buffer):
-    """The first program ends only when the host, after queueing the second, lets it."""
-    x = small_integers((some_ranks.count, 8))
-    queued, in_time = threading.Event(), []
-
-    def held_up(x):
-        hold = lambda x: in_time.append(queued.wait(30)) or x  # noqa: E731
-        buffer.write(jax.pure_callback(hold, jax.ShapeDtypeStruct(x.shape, x.dtype), x))
-
-    write = some_ranks.compile(held_up, x, check_vma=False)
-    read = some_ranks.compile(lambda _: buffer.read(rows=1)[0], x)
-    write(some_ranks.put(x))
-    result = read(some_ranks.put(x))
-    queued.set()
-    assert_rows(result, x)
-    assert in_time == [True] * some_ranks.count
+    results = [program(some_ranks.put(x))]
+    with mock.patch("jax._src.core.Token.block_until_ready") as block:
+        results += [program(some_ranks.put(x + step)) for step in (1, 2)]
+    assert not block.called
+    for step, result in enumerate(results):
+        assert_rows(result, np.roll(x + step, 1, axis=0))
 
 
 def test_default_pool_follows_set_mesh_with_explicit_axes(restarted):
