@@ -1,6 +1,6 @@
 """Low-latency collectives for JAX: drop-in replacements for those of `jax.lax`."""
 
-from jax_rocm_ar import symmetric
+from jax_rocm_ar import optim, symmetric
 from jax_rocm_ar._src import loading as _loading
 from jax_rocm_ar._src.accelerate import accelerate
 from jax_rocm_ar._src.errors import CollectiveError
@@ -25,6 +25,7 @@ __all__ = [
     "check",
     "explain",
     "init",
+    "optim",
     "options",
     "pmax",
     "pmean",

@@ -65,7 +65,7 @@ class Reduction(NamedTuple):
 
 
 # `Element` of xla_ffi/kernels/arguments.h.
-_ELEMENTS = {
+ELEMENTS = {
     "float8_e4m3fn": 0x10,
     "float8_e4m3fnuz": 0x11,
     "bfloat16": 0x20,
@@ -76,7 +76,7 @@ _ELEMENTS = {
 
 def norm_plan(hidden: int, dtypes: Sequence[np.dtype], eps: float) -> tuple[int, ...]:
     """`dtypes` are those of the operand, the weight and the normed result."""
-    return (hidden, *(_ELEMENTS[dtype.name] for dtype in dtypes), _bits(eps, np.dtype(np.float32)))
+    return (hidden, *(ELEMENTS[dtype.name] for dtype in dtypes), _bits(eps, np.dtype(np.float32)))
 
 
 def scalar_dtype(dtype: np.dtype) -> np.dtype:

@@ -55,7 +55,7 @@ def _our_record(module: Any, instruction: Any, operands: list[Any]) -> Record:
         _, _, family, first, *_ = map(int, plan)
     target = instruction.custom_call_target
     op = max((op for op in native.OPERATIONS if target.endswith("_" + op)), key=len)
-    nbytes = first if family == calls.Family.SYMMETRIC else hlo.byte_size(operands[0].shape)
+    nbytes = hlo.byte_size(operands[0].shape) if family == calls.Family.COLLECTIVE else first
     return Record(op, nbytes, algorithm, reason, source if found else "")
 
 

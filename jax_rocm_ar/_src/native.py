@@ -23,6 +23,7 @@ OPERATIONS = (
     "all_to_all",
     "ppermute",
     "psum_rms_norm",
+    "optimizer",
     *(f"symmetric_{call}" for call in _SYMMETRIC_CALLS.split()),
 )
 

@@ -8,6 +8,7 @@ import pytest
 from support import Ranks, assert_on_every_rank, small_integers
 
 import jax_rocm_ar as jra
+from amd import optimizer_cases
 from amd.cases import CASES, NORM_CASES, Case, NormCase, check, lengthened, small_cases
 from amd.machine_code.rules import ARCHITECTURES
 from amd.symmetric_cases import SYMMETRIC_KERNELS
@@ -94,7 +95,10 @@ def test_every_kernel_of_the_build_is_run(toolchain, kernels, architecture):
     """Each test above asserts that it launched the kernel that its case names."""
     built = [kernel.name for kernel in kernels if kernel.architecture == architecture]
     assert sorted(built) == sorted(
-        {case.kernel for case in CASES} | SYMMETRIC_KERNELS | {"WriteWord", "CheckPlacement"}
+        {case.kernel for case in CASES}
+        | SYMMETRIC_KERNELS
+        | optimizer_cases.KERNELS
+        | {"WriteWord", "CheckPlacement"}
     )
 
 

@@ -11,6 +11,7 @@
 #include <random>
 #include <string>
 
+#include "runtime/launch_bucket.h"
 #include "symmetric_test.h"
 
 namespace jra::testing {
@@ -160,6 +161,43 @@ class Tests {
     expect_fault({}, "ran at the same time as another");
   }
 
+  // With these factors, Adam subtracts the sum of the gradients. After a fault, all is NaN.
+  void AdamPassIsExactOrPoisoned(uint32_t count, bool mismatch) {
+    Restart();
+    const size_t size = 200003, shard = (size / (count * kSliceUnit) + 1) * kSliceUnit;
+    const Values factors = {1, 1, 0, 0, 0, 1, 0, 0, 1, 1, 1, 0, 0, 0, 1, 0};
+    std::vector<Values> gradients;
+    std::vector<std::span<std::byte>> weights(count), mus(count);
+    for (uint32_t rank = 0; rank < count; ++rank) gradients.push_back(RandomValues(size));
+    std::vector<std::function<void()>> launches;
+    for (uint32_t rank = 0; rank < count; ++rank) {
+      const auto put = [&](const Values& values) {
+        pools_[rank].Put(Values(4));  // Aligns what follows.
+        return pools_[rank].Put(values);
+      };
+      constexpr Element kF32 = Element::kF32;
+      BucketLaunch launch(ranks_.GroupOf(rank, Ranks::First(count), 1 + (mismatch && rank == 1)),
+                          {kF32, kF32, kF32, kF32, kF32}, true, true);
+      weights[rank] = put(Values(size));
+      mus[rank] = put(Values(shard));
+      launch.AddLeaf(size, false, put(gradients[rank]), weights[rank]);
+      const BucketBuffers buffers = {
+          .factors = put(factors), .mu = mus[rank], .nu = put(Values(shard))};
+      launches.push_back([=, this]() mutable {
+        launch.Launch(ranks_.device(rank), ranks_.stream(rank), "adam", platform::kIsGpu ? 2 : 1,
+                      buffers);
+      });
+    }
+    ranks_.OnThreads(count, [&](uint32_t rank) { launches[rank](); });
+    Expect(ranks_.runtime().FindFault().has_value() == mismatch, "the fault is not as expected");
+    const auto is_right = [&](float x, float sum) { return mismatch ? std::isnan(x) : x == -sum; };
+    for (uint32_t rank = 0; rank < count; ++rank) {
+      Expect(std::ranges::equal(pools_[rank].Get(weights[rank]), Sum(gradients), is_right),
+             "the weights are wrong");
+      Expect(std::isnan(pools_[rank].Get(mus[rank]).back()) == mismatch, "the state is wrong");
+    }
+  }
+
  private:
   struct Part {
     std::function<void()> launch;
@@ -297,7 +335,9 @@ int main(int argc, char** argv) {
     run(ranks + " with a symmetric buffer", [&] { tests.SymmetricRoundsAreExact(count, batches); });
     run(ranks + " across the wrap",
         [&] { tests.RandomCallsAreExact(count, 2, jra::kLastEpoch - 8); });
+    run(ranks + " in Adam", [&] { tests.AdamPassIsExactOrPoisoned(count, false); });
   }
+  run("a fault in Adam", [&] { tests.AdamPassIsExactOrPoisoned(3, true); });
   run("erasure", [&] { tests.PacketsAreErasedBeforeEpochsRepeat(); });
   run("faults with packets", [&] { tests.FaultsFillEveryResultAndNameThePeer(false); });
   run("faults in bulk", [&] { tests.FaultsFillEveryResultAndNameThePeer(true); });

@@ -4,7 +4,9 @@ import os
 
 import jax
 import numpy as np
+import optax
 import pytest
+from optim_support import Training, assert_close, make_noise, make_params, with_optax
 from support import Ranks, assert_rows, small_integers
 
 import jax_rocm_ar as jra
@@ -37,4 +39,12 @@ buffer = jra.symmetric.Pool(ranks.mesh, "inside", name="inside").empty(6, "float
 summed = ranks.run(lambda x: buffer.write(x) or buffer.psum("inside"), x)
 assert_rows(summed, np.repeat(x.reshape(2, 2, 6).sum(1), 2, axis=0))
 buffer.free()
+jra.check()
+
+# The kernels reduce inside a host, and jax.lax between the hosts.
+optimizer = jra.optim.distributed_adam(0.01, "inside", replica_axis_name="hosts", eps=0.5)
+params = make_params()
+noise = make_noise(params, 4, 3)
+trained, _ = Training(ranks, optimizer)(params, noise)
+assert_close(trained, with_optax(optax.adam(0.01, eps=0.5), params, noise)[0])
 jra.check()

@@ -49,6 +49,8 @@ void LaunchOrThrow(const Site& site, const Execution& execution) {
       return ExecuteCollective(site, execution);
     case Family::kSymmetric:
       return ExecuteSymmetric(site, execution);
+    case Family::kOptimizer:
+      return ExecuteOptimizer(site, execution);
     default:
       throw std::runtime_error("Malformed call: it is of no known family");
   }

@@ -86,5 +86,6 @@ struct Execution {
 // Each family has a file of its own.
 void ExecuteCollective(const Site& site, const Execution& execution);
 void ExecuteSymmetric(const Site& site, const Execution& execution);
+void ExecuteOptimizer(const Site& site, const Execution& execution);
 
 }  // namespace jra

@@ -43,6 +43,13 @@ inline std::span<const Kernel> Kernels() {
   return kernels;
 }
 
+// One pass over a bucket of an optimizer's leaves, for any group.
+struct BucketKernel {
+  std::string_view name;
+  const void* entry;
+};
+std::span<const BucketKernel> BucketKernels();
+
 // Writes a word into a peer's arena the way that a collective would.
 struct WriteArguments {
   uint64_t* address;

@@ -44,6 +44,8 @@ JRA_DEVICE float FromLane(float value, uint32_t lane) {
   return __shfl_sync(0xffffffff, value, lane);
 }
 
+JRA_DEVICE uint32_t Uniform(uint32_t value) { return value; }
+
 JRA_DEVICE void BlockBarrier() { __syncthreads(); }
 JRA_DEVICE bool BlockAny(bool vote) { return __syncthreads_or(vote); }
 
@@ -61,6 +63,16 @@ JRA_DEVICE T LoadData(const std::byte* address) {
 template <typename T>
 JRA_DEVICE void StoreData(std::byte* address, const T& value) {
   *Global(reinterpret_cast<Bits<T>*>(address)) = BitCast<Bits<T>>(value);
+}
+
+template <typename T>
+JRA_DEVICE T LoadOnce(const std::byte* address) {
+  return BitCast<T>(__ldcs(reinterpret_cast<const Bits<T>*>(address)));
+}
+
+template <typename T>
+JRA_DEVICE void StoreOnce(std::byte* address, const T& value) {
+  __stcs(reinterpret_cast<Bits<T>*>(address), BitCast<Bits<T>>(value));
 }
 
 JRA_DEVICE uint32_t LoadFlag(const uint32_t* flag) {

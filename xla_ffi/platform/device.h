@@ -3,7 +3,10 @@
 //   ThreadIndex, ThreadCount, BlockIndex   where this thread is
 //   BlockBarrier, BlockAny                 a barrier; one that tells whether any thread said true
 //   JRA_SHARED, FromLane                   memory that a block shares; another lane's value
+//   Uniform                                returns a value that all lanes of the wave have, and
+//                                          tells the compiler so
 //   LoadData, StoreData                    plain accesses; on a GPU, aligned to their size
+//   LoadOnce, StoreOnce                    the same, for data that a cache need not keep
 //   LoadFlag, StoreFlag                    relaxed atomics that peers and the host see
 //   ExchangeLocal                          an atomic swap on this device's own memory
 //   LoadPackets, StorePackets              two packets, each of which arrives whole

@@ -50,6 +50,8 @@ JRA_DEVICE float FromLane(float value, uint32_t lane) {
   return BitCast<float>(__builtin_amdgcn_ds_bpermute(lane * 4, BitCast<int>(value)));
 }
 
+JRA_DEVICE uint32_t Uniform(uint32_t value) { return __builtin_amdgcn_readfirstlane(value); }
+
 JRA_DEVICE void BlockBarrier() { __syncthreads(); }
 
 JRA_DEVICE bool BlockAny(bool vote) {
@@ -71,6 +73,10 @@ template <>
 struct Bits<1> {
   using Type = uint8_t;
 };
+template <>
+struct Bits<2> {
+  using Type = uint16_t;
+};
 
 template <typename T>
 JRA_DEVICE T LoadData(const std::byte* address) {
@@ -83,6 +89,17 @@ template <typename T>
 JRA_DEVICE void StoreData(std::byte* address, const T& value) {
   using Raw = typename Bits<sizeof(T)>::Type;
   *Global(reinterpret_cast<Raw*>(address)) = BitCast<Raw>(value);
+}
+
+// The arena is uncached, so there is nothing to leave the cache to.
+template <typename T>
+JRA_DEVICE T LoadOnce(const std::byte* address) {
+  return LoadData<T>(address);
+}
+
+template <typename T>
+JRA_DEVICE void StoreOnce(std::byte* address, const T& value) {
+  StoreData(address, value);
 }
 
 template <typename T>

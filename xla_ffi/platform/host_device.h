@@ -32,6 +32,7 @@ JRA_DEVICE uint32_t ThreadCount() { return 1; }
 JRA_DEVICE uint32_t BlockIndex() { return 0; }
 
 JRA_DEVICE float FromLane(float value, uint32_t) { return value; }
+JRA_DEVICE uint32_t Uniform(uint32_t value) { return value; }
 JRA_DEVICE void BlockBarrier() {}
 JRA_DEVICE bool BlockAny(bool vote) { return vote; }
 
@@ -71,6 +72,16 @@ template <typename T>
 JRA_DEVICE void StoreData(std::byte* address, const T& value) {
   FetchAhead<T, true>(address);
   CopyBytes<sizeof(T)>(address, &value);
+}
+
+template <typename T>
+JRA_DEVICE T LoadOnce(const std::byte* address) {
+  return LoadData<T>(address);
+}
+
+template <typename T>
+JRA_DEVICE void StoreOnce(std::byte* address, const T& value) {
+  StoreData(address, value);
 }
 
 // Flags acquire and release by themselves: that is free on x86, and ThreadSanitizer, which does not

@@ -33,6 +33,7 @@ Device::Device(int hardware, uint32_t slot, uint32_t slots)
     }
   }
   for (const void* entry : SymmetricEntries()) platform::Preload(hardware, entry);
+  for (const BucketKernel& kernel : BucketKernels()) platform::Preload(hardware, kernel.entry);
   platform::Preload(hardware, WriteWordEntry());
   platform::Preload(hardware, CheckPlacementEntry());
 }

@@ -1,0 +1,159 @@
+"""A step of the distributed optimizers, beside pmean with Optax, and themselves on jax.lax.
+
+Runs alone or under `jax-rocm-ar launch`. Needs the `optim` extra.
+"""
+
+import argparse
+import itertools
+import os
+from collections.abc import Callable
+from typing import Any
+from unittest import mock
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax import lax
+from jax.sharding import NamedSharding, PartitionSpec
+
+import jax_rocm_ar as jra
+from jax_rocm_ar.cli import _arguments
+from jax_rocm_ar.cli._chain import median_seconds
+from jax_rocm_ar.cli._ranks import AXIS, Ranks
+
+RATE, DECAY, CLIP = 1e-3, 0.1, 1.0
+WHOLE, BY_RANK = PartitionSpec(), PartitionSpec(AXIS)
+OPTIMIZERS = {
+    "adamw": (jra.optim.distributed_adam, optax.adamw, None),
+    "adamw-clipped": (jra.optim.distributed_adam, optax.adamw, CLIP),
+    "lamb": (jra.optim.distributed_lamb, optax.lamb, None),
+}
+LABELS = ("ours", "pmean + Optax", "ours on jax.lax")
+Update = Callable[[Any, Any, Any], tuple[Any, Any]]
+
+
+def transformer_shapes(parameters: float, layers: int) -> list[tuple[int, ...]]:
+    """Ten leaves a layer: four matrices, their biases and two norms."""
+    d = max(1, round((parameters / layers / 12) ** 0.5))
+    matrices = [(d, 3 * d), (d, d), (d, 4 * d), (4 * d, d)]
+    return [*matrices, *(shape[1:] for shape in matrices), (d,), (d,)] * layers
+
+
+class Model:
+    def __init__(self, ranks: Ranks, shapes: list[tuple[int, ...]], steps: int) -> None:
+        self.ranks, self.steps = ranks, steps
+
+        def waves(phase: Any) -> list[jax.Array]:
+            """Random numbers would take longer to compile than all the rest."""
+            distinct = {s: jnp.arange(np.prod(s), dtype=jnp.float32).reshape(s) for s in shapes}
+            return [jnp.sin(distinct[shape] + phase) for shape in shapes]
+
+        self.new_params = self.mapped(lambda: waves(0), (), WHOLE)
+        self.grads = self.mapped(lambda: waves(1 + lax.axis_index(AXIS) / 8), (), BY_RANK)()
+
+    def mapped(self, body: Any, in_specs: Any, out_specs: Any, **options: Any) -> Any:
+        specs = dict(in_specs=in_specs, out_specs=out_specs, check_vma=False)
+        return jax.jit(jax.shard_map(body, mesh=self.ranks.mesh, **specs), **options)
+
+    def compile(self, update: Update, state: Any, state_specs: Any) -> "Contender":
+        def loop(carry: Any, grads: Any) -> Any:
+            def step(_: Any, carry: Any) -> Any:
+                # Or XLA would reduce the same gradients once, ahead of the loop.
+                (params, state), fresh = lax.optimization_barrier(carry)
+                return update(fresh, state, params), fresh
+
+            return lax.fori_loop(0, self.steps, step, (carry, grads))
+
+        specs = ((WHOLE, state_specs), BY_RANK)
+        arguments = (self.new_params(), state), jax.tree.map(jnp.copy, self.grads)
+        program = self.mapped(loop, specs, specs, donate_argnums=(0, 1))
+        return Contender(program.lower(*arguments).compile(), arguments)
+
+
+class Contender:
+    """Keeps its own arrays, and gives them to each run by donation."""
+
+    def __init__(self, compiled: Any, arguments: Any) -> None:
+        self.compiled, self.arguments = compiled, arguments
+
+    def __call__(self, _: Any = None) -> jax.Array:
+        self.arguments = self.compiled(*self.arguments)
+        return self.params[0]
+
+    @property
+    def params(self) -> list[jax.Array]:
+        return self.arguments[0][0]
+
+    @property
+    def megabytes(self) -> float:
+        return self.compiled.memory_analysis().temp_size_in_bytes / 1e6
+
+
+def contenders(model: Model, name: str) -> list[Contender]:
+    distributed, plain, clip = OPTIMIZERS[name]
+    params = model.new_params()
+    transform = plain(RATE, weight_decay=DECAY)
+    if clip:
+        transform = optax.chain(optax.clip_by_global_norm(clip), transform)
+
+    def with_optax(grads: Any, state: Any, params: Any) -> tuple[Any, Any]:
+        updates, state = transform.update(lax.pmean(grads, AXIS), state, params)
+        return optax.apply_updates(params, updates), state
+
+    def sharded() -> Contender:
+        optimizer = distributed(RATE, AXIS, weight_decay=DECAY, max_grad_norm=clip)
+        state = optimizer.init(params)
+        return model.compile(optimizer.step, state, optimizer.partition_specs(state))
+
+    with jra.options(fallback="never"):
+        fused = sharded()
+    with mock.patch.dict(os.environ, JAX_ROCM_AR_DISABLE="1"):
+        on_lax = sharded()
+    everywhere = NamedSharding(model.ranks.mesh, WHOLE)
+    state = jax.jit(transform.init, out_shardings=everywhere)(params)
+    return [fused, model.compile(with_optax, state, WHOLE), on_lax]
+
+
+def verify(programs: list[Contender]) -> None:
+    """Where a mean gradient is almost 0, the order of its sum decides Adam's step."""
+    for program in programs:
+        program().block_until_ready()
+    for leaves in zip(*(program.params[:10] for program in programs), strict=True):
+        ours, *others = map(np.asarray, leaves)
+        for theirs in others:
+            np.testing.assert_array_less(np.mean(~(np.abs(ours - theirs) < RATE / 100)), 0.01)
+
+
+def measure(model: Model, name: str) -> str:
+    programs = contenders(model, name)
+    verify(programs)
+    seconds = median_seconds(model.ranks, programs, programs[0]())
+    scale = 1e6 / model.steps
+    return ", ".join(
+        f"{label} {time * scale:.0f} ({time / seconds[0]:.2f}x, {each.megabytes:.0f} MB)"
+        for label, each, time in zip(LABELS, programs, seconds, strict=True)
+    )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    _arguments.add_devices(parser, cpu_default=2)
+    parser.add_argument("--parameters", nargs="+", type=float, default=[1e6, 1e8])
+    parser.add_argument("--layers", type=_arguments.positive_int, default=12)
+    parser.add_argument("--optimizers", nargs="+", choices=OPTIMIZERS, default=list(OPTIMIZERS))
+    parser.add_argument("--steps", type=_arguments.positive_int, default=10, help="in one program")
+    arguments = parser.parse_args()
+    ranks = Ranks(arguments)
+    ranks.console.print(
+        f"{ranks.describe()}, {10 * arguments.layers} float32 leaves: microseconds per step, "
+        "and megabytes of scratch memory on a rank"
+    )
+    for parameters, name in itertools.product(arguments.parameters, arguments.optimizers):
+        shapes = transformer_shapes(parameters, arguments.layers)
+        line = measure(Model(ranks, shapes, arguments.steps), name)
+        ranks.console.print(f"{sum(map(np.prod, shapes)):,} {name}: {line}", soft_wrap=True)
+
+
+if __name__ == "__main__":
+    main()

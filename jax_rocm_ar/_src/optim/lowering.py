@@ -1,0 +1,176 @@
+"""The primitive of a pass, which is lowered to a kernel where one can run."""
+
+import functools
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.extend.core import Primitive
+from jax.extend.mlir import ir
+from jax.interpreters import mlir
+from jax.sharding import PartitionSpec
+
+from jax_rocm_ar._src import calls, compat, options, selection
+from jax_rocm_ar._src.collective import Collective
+from jax_rocm_ar._src.errors import CollectiveError
+from jax_rocm_ar._src.explain import fallback_label
+from jax_rocm_ar._src.ops.placement import place
+from jax_rocm_ar._src.optim import on_lax
+from jax_rocm_ar._src.optim.passes import ROLES, Buffers, Pass
+from jax_rocm_ar._src.optim.settings import FLOAT32, Axes
+from jax_rocm_ar._src.selection import Unsuitable
+
+_OP = "optimizer"
+_MAX_BLOCKS = 64  # `kMaxBlocks` of a GPU
+_FEWEST_FOR_A_BLOCK = 1024  # elements of a shard
+
+
+def run(spec: Pass, given: Buffers) -> Buffers:
+    operands, structure = jax.tree.flatten(given)
+    primitive = _primitive(compat.context_mesh() is not None)
+    results = primitive.bind(*operands, spec=spec, structure=structure)
+    types = _result_types(spec, jax.tree.map(jax.typeof, given))
+    return jax.tree.unflatten(jax.tree.structure(types), results)
+
+
+def _array_type(like: Any, shape: tuple[int, ...], dtype: np.dtype, varying: Axes = ()) -> Any:
+    return like.update(
+        shape=shape,
+        dtype=dtype,
+        weak_type=False,
+        sharding=like.sharding.update(spec=PartitionSpec()),
+        manual_axis_type=like.mat.update(varying=frozenset(varying)),
+    )
+
+
+def _result_types(spec: Pass, given: Buffers) -> Buffers:
+    def typed(shape: tuple[int, ...], dtype: np.dtype, varying: Axes) -> Any:
+        return _array_type(given["factors"], shape, dtype, varying if spec.has_types else ())
+
+    bucket = spec.bucket
+    unreduced = spec.replica_axes if "gradients" in given else ()
+
+    def of(role: str) -> Any:
+        if role == "parameters":
+            return [typed(leaf.shape, leaf.dtype, ()) for leaf in bucket.leaves]
+        if role == "sums":
+            own = spec.axes if spec.kernel == "inspect" else ()
+            return [typed((len(bucket.leaves),), FLOAT32, v) for v in (own + unreduced, unreduced)]
+        dtype = given[role].dtype if role in given else FLOAT32
+        return typed((bucket.shard_size,), dtype, spec.axes + unreduced)
+
+    return {role: of(role) for role in spec.returns}
+
+
+def _abstract_eval(*avals: Any, spec: Pass, structure: Any) -> Any:
+    return jax.tree.leaves(_result_types(spec, structure.unflatten(avals)))
+
+
+def _with_lax(*operands: Any, spec: Pass, structure: Any) -> Any:
+    return jax.tree.leaves(on_lax.run(spec, structure.unflatten(operands)))
+
+
+def _positions(buffers: Buffers) -> dict[str, list[int]]:
+    """Where each role's arrays are in the flattened dictionary."""
+    counter = itertools.count()
+    numbered = jax.tree.map(lambda _: next(counter), buffers)
+    return {role: jax.tree.leaves(numbers) for role, numbers in numbered.items()}
+
+
+def _plan(spec: Pass, blocks: int, given: Buffers, made: Buffers) -> tuple[int, ...]:
+    dtypes = (
+        given["gradients"][0].dtype if "gradients" in given else FLOAT32,
+        spec.gradient_wire,
+        spec.bucket.dtype,
+        spec.parameter_wire,
+        given["mu"].dtype if "mu" in given else FLOAT32,
+    )
+    sides = _positions(given), _positions(made)
+    leaves = zip((leaf.size for leaf in spec.bucket.leaves), spec.decayed, strict=True)
+    return (
+        spec.bucket.size * spec.bucket.dtype.itemsize,
+        blocks,
+        *(calls.ELEMENTS[dtype.name] for dtype in dtypes),
+        *(side.get(role, [-1])[0] for role in ROLES for side in sides),
+        *itertools.chain.from_iterable(leaves),
+    )
+
+
+def _lower_to_kernel(
+    pinned: bool,
+    ctx: mlir.LoweringRuleContext,
+    operands: Sequence[ir.Value],
+    spec: Pass,
+    given: Any,
+) -> Sequence[ir.Value]:
+    """Raises `Unsuitable`. `given` has the operands' types."""
+    bucket = spec.bucket
+    if max(leaf.size for leaf in bucket.leaves) * FLOAT32.itemsize > selection.MAX_BUFFER_BYTES:
+        raise Unsuitable("a leaf is larger than 2 GiB in float32")
+    placement = place(ctx, pinned)
+    groups = placement.on_devices(compat.partition_groups(ctx, spec.axes, None))
+    selection.require_group(groups, placement.topology)
+    worthwhile = len(bucket.leaves) + bucket.shard_size // _FEWEST_FOR_A_BLOCK
+    blocks = min(placement.topology.resident_blocks(groups), _MAX_BLOCKS, worthwhile)
+
+    made = _result_types(spec, given)
+    if "sums" in made:
+        made["sums"] = _array_type(given["factors"], (blocks, len(bucket.leaves), 2), FLOAT32)
+    launch = calls.Launch(
+        calls.Family.OPTIMIZER,
+        spec.kernel,
+        _plan(spec, blocks, given, made),
+        selection.Choice(spec.kernel, f"a bucket of {len(bucket.leaves)} leaves", blocks),
+        repr(spec),
+        groups,
+    )
+    ins, outs = _positions(given), _positions(made)
+    aliases = {
+        operand: result
+        for role in spec.returns
+        for operand, result in zip(ins.get(role, []), outs[role], strict=False)
+    }
+    types = [mlir.aval_to_ir_type(ctx.module_context, aval) for aval in jax.tree.leaves(made)]
+    call = placement.call(_OP, launch, spec.axes, spec.origin.line)
+    results = list(call.emit(operands, types, aliases))
+    if "sums" in made:
+        (index,) = outs["sums"]
+        inner = ctx.replace(avals_in=[made["sums"]], avals_out=ctx.avals_out[index : index + 2])
+        over_blocks = mlir.lower_fun(lambda sums: [sums[..., 0].sum(0), sums[..., 1].sum(0)])
+        results[index : index + 1] = over_blocks(inner, results[index])
+    return results
+
+
+def _lower(
+    pinned: bool, ctx: mlir.LoweringRuleContext, *operands: ir.Value, spec: Pass, structure: Any
+) -> Sequence[ir.Value]:
+    with_lax: Any = functools.partial(_with_lax, spec=spec, structure=structure)
+    if spec.bucket.ranks == 1:
+        return mlir.lower_fun(with_lax)(ctx, *operands)
+    avals: Any = ctx.avals_in
+    try:
+        return _lower_to_kernel(pinned, ctx, operands, spec, structure.unflatten(avals))
+    except Unsuitable as reason:
+        if spec.origin.options.fallback == "never" and not options.disabled():
+            raise CollectiveError(
+                f"The {spec} at {spec.origin.line} cannot run on our kernels: {reason}. "
+                "With options(fallback='auto') it runs on jax.lax."
+            ) from None
+        subject = Collective(_OP, spec.bucket.dtype, (spec.bucket.size,), groups=())
+        label = fallback_label(subject, str(reason), spec.origin.line)
+    return mlir.lower_fun(jax.named_scope(label)(with_lax))(ctx, *operands)
+
+
+@functools.cache
+def _primitive(pinned: bool) -> Primitive:
+    """`pinned` is as for the twins."""
+    primitive = Primitive("jra_optimizer_pass")
+    primitive.multiple_results = True
+    if pinned:
+        compat.lower_again_for_other_devices(primitive)
+    primitive.def_impl(_with_lax)
+    primitive.def_abstract_eval(_abstract_eval)
+    mlir.register_lowering(primitive, functools.partial(_lower, pinned), cacheable=False)
+    return primitive

@@ -1,0 +1,68 @@
+"""One pass over a bucket: the unit that runs either as one kernel or on `jax.lax`."""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jax_rocm_ar._src.ops.lowering import Origin
+from jax_rocm_ar._src.optim.layout import Bucket
+from jax_rocm_ar._src.optim.settings import Axes
+
+# A pass takes and returns a dictionary of some of these, in the order of `Plan` in
+# xla_ffi/ffi/optimizer_calls.cc. What it both takes and returns is updated in place.
+ROLES = (
+    "gradients",  # this rank's, an array for each leaf
+    "parameters",  # an array for each leaf
+    "factors",  # `Factors`, in one array
+    "ratios",  # LAMB's trust ratio for each leaf
+    "sums",  # two arrays, with a sum of squares for each leaf
+    "reduced",  # a shard of the gradient, in place of "gradients"
+    "kept",  # a shard of the gradient, as a result
+    "mu",
+    "nu",
+    "master",
+)
+
+Buffers = dict[str, Any]
+
+
+class Factors(NamedTuple):
+    """`Factors` of xla_ffi/kernels/bucket_arguments.h, which says what they mean."""
+
+    before: Any = 1
+    after: Any = 1
+    adds: Any = 0
+    skips: Any = 0
+    b1: Any = 0
+    one_minus_b1: Any = 0
+    b2: Any = 0
+    one_minus_b2: Any = 0
+    mu_correction: Any = 1
+    nu_correction: Any = 1
+    eps: Any = 0
+    eps_root: Any = 0
+    penalty: Any = 0
+    decay: Any = 0
+    learning: Any = 0
+    ticket: Any = 0
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Pass:
+    kernel: str  # one of those in xla_ffi/kernels/optimizer.cc
+    bucket: Bucket
+    axes: Axes
+    replica_axes: Axes
+    has_types: bool  # whether shard_map tracks what varies from rank to rank
+    decayed: tuple[bool, ...]
+    gradient_wire: np.dtype
+    parameter_wire: np.dtype
+    may_skip: bool
+    returns: tuple[str, ...]
+    origin: Origin
+
+    def __repr__(self) -> str:
+        return (
+            f"optimizer pass {self.kernel!r} of {self.bucket.size} {self.bucket.dtype} parameters"
+        )

@@ -1,0 +1,104 @@
+"""An optimizer's state, and how it is spread over a mesh."""
+
+import dataclasses
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from jax_rocm_ar._src import compat
+from jax_rocm_ar._src.optim import on_lax
+from jax_rocm_ar._src.optim.layout import Layout
+from jax_rocm_ar._src.optim.settings import FLOAT32, Settings
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Shards:
+    """A bucket's state. Each array is flat, and sharded over the ranks."""
+
+    mu: Any
+    nu: Any
+    master: Any  # or None
+    accumulated: Any  # or None; the sum of the reduced gradients since the last update
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class OptimizerState:
+    """A pytree of arrays, made by `init`, `from_optax` or `restore`.
+
+    Attributes:
+      count: how many updates were applied.
+      skipped: whether the last step dropped its update because a gradient was not finite.
+      grad_norm: the global norm that the last update clipped by; None unless gradients are clipped
+        after the reduction.
+    """
+
+    count: Any
+    skipped: Any
+    grad_norm: Any
+    _micro_step: Any
+    _shards: tuple[Shards, ...]
+    _layout: Layout = dataclasses.field(metadata={"static": True})
+
+
+def new_state(
+    settings: Settings, layout: Layout, shards: list[Shards], count: Any, micro_step: Any, put: Any
+) -> OptimizerState:
+    """`put(value, dtype)` makes a scalar that every rank has."""
+    return OptimizerState(
+        put(count, jnp.int32),
+        put(False, bool),
+        put(0, FLOAT32) if settings.clips_after_reduction else None,
+        put(micro_step, jnp.int32) if settings.accumulates else None,
+        tuple(shards),
+        layout,
+    )
+
+
+def partition_specs(settings: Settings, state: OptimizerState) -> OptimizerState:
+    return jax.tree.map(lambda x: PartitionSpec(*[settings.axes] * len(x.shape)), state)
+
+
+def find_mesh(settings: Settings, params: Any, mesh: Mesh | None) -> Mesh:
+    if jax.sharding.get_abstract_mesh().manual_axes:
+        raise ValueError("Make the optimizer's state outside shard_map, from whole parameters.")
+    shardings = (getattr(leaf, "sharding", None) for leaf in jax.tree.leaves(params))
+    of_params = (each.mesh for each in shardings if isinstance(each, NamedSharding))
+    found: Any = mesh or compat.context_mesh() or next(of_params, None)
+    if found is None:
+        raise ValueError("The optimizer needs a mesh. Pass mesh=..., or call jax.set_mesh first.")
+    for name in (*settings.axes, *settings.replica_axes):
+        if name not in found.shape:
+            raise ValueError(f"The mesh has no axis {name!r}. Use one of {found.axis_names}.")
+    return found
+
+
+def layout_on(settings: Settings, params: Any, mesh: Mesh) -> Layout:
+    return Layout.of(params, math.prod(mesh.shape[name] for name in settings.axes), settings)
+
+
+def initial_state(settings: Settings, params: Any, mesh: Mesh) -> OptimizerState:
+    layout = layout_on(settings, params, mesh)
+    leaves = jax.tree.leaves(params)
+
+    def on_rank(of_buckets: list[Any]) -> OptimizerState:
+        shards = [
+            Shards(
+                jnp.zeros(bucket.shard_size, settings.state_dtype),
+                jnp.zeros(bucket.shard_size, settings.state_dtype),
+                on_lax.own_shard(bucket, settings.axes, arrays) if bucket.has_master else None,
+                jnp.zeros(bucket.shard_size, FLOAT32) if settings.accumulates else None,
+            )
+            for bucket, arrays in zip(layout.buckets, of_buckets, strict=True)
+        ]
+        return new_state(settings, layout, shards, 0, 0, jnp.asarray)
+
+    sharded, whole = PartitionSpec(settings.axes), PartitionSpec()
+    specs = new_state(settings, layout, [], 0, 0, lambda *_: whole)
+    specs = dataclasses.replace(specs, _shards=sharded)  # type: ignore[arg-type]
+    mapped = jax.shard_map(on_rank, mesh=mesh, in_specs=whole, out_specs=specs, check_vma=False)
+    return jax.jit(mapped)([b.select(leaves) if b.has_master else None for b in layout.buckets])

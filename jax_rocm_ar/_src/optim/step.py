@@ -1,0 +1,261 @@
+"""Which passes a step makes over its buckets, and the few numbers that it works out in between."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jax_rocm_ar._src.ops import twins
+from jax_rocm_ar._src.optim import checks, lowering
+from jax_rocm_ar._src.optim.layout import Bucket
+from jax_rocm_ar._src.optim.passes import Buffers, Factors, Pass
+from jax_rocm_ar._src.optim.settings import FLOAT32, Settings
+from jax_rocm_ar._src.optim.state import OptimizerState, Shards
+
+# With replicas, this many buckets may be on their way between hosts at once.
+_BUCKETS_IN_FLIGHT = 2
+
+
+def _scalar(name: str, value: Any) -> jax.Array:
+    if np.shape(value) != ():
+        raise ValueError(f"{name} must be a scalar, and has the shape {np.shape(value)}.")
+    return jnp.asarray(value, FLOAT32)
+
+
+def _as_array(factors: Factors) -> jax.Array:
+    return jnp.stack([jnp.asarray(factor, FLOAT32) for factor in factors])
+
+
+def _total(of_buckets: Sequence[jax.Array]) -> jax.Array:
+    return sum((jnp.sum(sums) for sums in of_buckets), jnp.zeros((), FLOAT32))
+
+
+@dataclasses.dataclass
+class _Part:
+    """A bucket on its way through a step."""
+
+    spec: Pass
+    shards: Shards
+    gradients: list[jax.Array]
+    parameters: list[jax.Array] | None
+    kept: jax.Array | None = None  # the reduced gradient, once there is one to keep
+
+    def run(self, kernel: str, returns: Sequence[str], **given: Any) -> Buffers:
+        given = {role: buffer for role, buffer in given.items() if buffer is not None}
+        spec = dataclasses.replace(self.spec, kernel=kernel, returns=tuple(returns))
+        return lowering.run(spec, given)
+
+
+def _spec(settings: Settings, bucket: Bucket) -> Pass:
+    return Pass(
+        kernel="gather",
+        bucket=bucket,
+        axes=settings.axes,
+        replica_axes=settings.replica_axes if lax.axis_size(settings.replica_axes) > 1 else (),
+        has_types=checks.tracks_types(settings),
+        decayed=(False,) * len(bucket.leaves),
+        gradient_wire=FLOAT32,
+        parameter_wire=settings.parameter_wire(bucket.dtype),
+        may_skip=False,
+        returns=("parameters",),
+        origin=twins.current_origin(),
+    )
+
+
+def gather(settings: Settings, state: OptimizerState) -> Any:
+    layout = checks.check_state_on_rank(settings, state)
+    if settings.gather_params:
+        raise ValueError("gather is for gather_params=False. This optimizer's step returns them.")
+    factors = _as_array(Factors())
+    of_buckets = [
+        lowering.run(_spec(settings, bucket), {"factors": factors, "master": shards.master})
+        for bucket, shards in zip(layout.buckets, state._shards, strict=True)
+    ]
+    return layout.structure.unflatten(layout.merge([r["parameters"] for r in of_buckets], jnp))
+
+
+class Step:
+    def __init__(
+        self, settings: Settings, grads: Any, state: OptimizerState, params: Any, loss_scale: Any
+    ) -> None:
+        self.settings, self.state = settings, state
+        self.layout = layout = checks.check_state_on_rank(settings, state)
+        if settings.gather_params and params is None and layout.leaves:
+            raise ValueError("step needs params, unless the optimizer has gather_params=False.")
+        gradients = checks.flatten_grads(settings, layout, grads)
+        parameters = layout.flatten_params(params) if settings.gather_params else None
+        decayed = settings.decayed_leaves(grads if params is None else params)
+        self.guards = loss_scale is not None
+        self.unscale = 1 / _scalar("loss_scale", loss_scale) if self.guards else 1.0
+        self.replicas = lax.axis_size(settings.replica_axes)
+
+        self.parts = []
+        for bucket, shards in zip(layout.buckets, state._shards, strict=True):
+            own = bucket.select(gradients)
+            dtype = own[0].dtype if len({x.dtype for x in own}) == 1 else FLOAT32
+            wire = settings.grad_transfer_dtype
+            spec = dataclasses.replace(
+                _spec(settings, bucket),
+                decayed=tuple(bucket.select(decayed)),
+                gradient_wire=dtype if wire is None else wire,
+            )
+            held = None if parameters is None else bucket.select(parameters)
+            self.parts.append(_Part(spec, shards, [x.astype(dtype) for x in own], held))
+
+    def run(self) -> tuple[Any, OptimizerState]:
+        settings, state = self.settings, self.state
+        ranks = self.layout.ranks * self.replicas if settings.average_grads else 1
+        flow = Factors(after=self.unscale / ranks)
+        collects = settings.accumulates or settings.clips_after_reduction
+
+        # `squares` is equal on all ranks, and finite only if all gradients are.
+        squares = None
+        if settings.clip_before_reduction or (self.guards and not collects):
+            own, squares = self._inspect()
+            if settings.clip_before_reduction:
+                flow = flow._replace(before=self._clip_factor(jnp.sqrt(own)))
+        if collects:
+            squares = self._collect(flow)
+
+        is_due, micro_step, grad_norm = jnp.asarray(True), state._micro_step, state.grad_norm
+        if settings.accumulates:
+            is_due = micro_step + 1 >= settings.accumulation_steps
+            micro_step = jnp.where(is_due, 0, micro_step + 1)
+        factor: Any = 1 / settings.accumulation_steps if settings.average_grads else 1
+        if settings.clips_after_reduction:
+            norm = jnp.sqrt(squares) * factor
+            grad_norm = jnp.where(is_due, norm, grad_norm)
+            factor *= self._clip_factor(norm)
+        skipped = is_due & ~jnp.isfinite(squares) if self.guards else jnp.asarray(False)
+        applies = is_due & ~skipped
+
+        self._update(flow, self._factors()._replace(after=factor, skips=~applies))
+        count = state.count + (applies & (state.count < np.iinfo(np.int32).max))
+        shards = tuple(part.shards for part in self.parts)
+        state = OptimizerState(count, skipped, grad_norm, micro_step, shards, self.layout)
+        if not settings.gather_params:
+            return None, state
+        leaves = self.layout.merge([part.parameters or [] for part in self.parts], jnp)
+        return self.layout.structure.unflatten(leaves), state
+
+    def _clip_factor(self, norm: jax.Array) -> jax.Array:
+        limit: Any = self.settings.max_grad_norm
+        return jnp.where(norm < limit, 1, limit / norm)
+
+    def _factors(self) -> Factors:
+        settings, count = self.settings, self.state.count
+
+        def scheduled(name: str) -> jax.Array:
+            rate = getattr(settings, name)
+            return _scalar(name, rate(count) if callable(rate) else rate)
+
+        def correction(decay: float) -> Any:
+            updates = count.astype(FLOAT32) + 1
+            return 1 / (1 - FLOAT32.type(decay) ** updates) if settings.bias_correction else 1
+
+        decay = {
+            "decay" if settings.decoupled_weight_decay else "penalty": scheduled("weight_decay")
+        }
+        return Factors(
+            b1=settings.b1,
+            one_minus_b1=1 - settings.b1,
+            b2=settings.b2,
+            one_minus_b2=1 - settings.b2,
+            mu_correction=correction(settings.b1),
+            nu_correction=correction(settings.b2),
+            eps=settings.eps,
+            eps_root=settings.eps_root,
+            learning=scheduled("learning_rate"),
+            **decay,
+        )
+
+    def _inspect(self) -> tuple[jax.Array, jax.Array]:
+        """The squares of this rank's gradient, and those of all ranks' as they would travel."""
+        factors = _as_array(Factors(after=self.unscale))
+        sums = [
+            part.run("inspect", ["sums"], gradients=part.gradients, factors=factors)["sums"]
+            for part in self.parts
+        ]
+        own, everyone = (_total([pair[side] for pair in sums]) for side in (0, 1))
+        return own, lax.psum(everyone, self.settings.replica_axes)
+
+    def _over_replicas(self, part: _Part, flow: Factors, earlier: list[jax.Array]) -> jax.Array:
+        """`earlier` has a result of each bucket before, so that XLA cannot start all at once."""
+        if len(earlier) >= _BUCKETS_IN_FLIGHT:
+            flow = flow._replace(ticket=earlier[-_BUCKETS_IN_FLIGHT][0])
+        factors = _as_array(flow)
+        made = part.run("collect", ["kept", "sums"], gradients=part.gradients, factors=factors)
+        return lax.psum(made["kept"], self.settings.replica_axes)
+
+    def _collect(self, flow: Factors) -> jax.Array:
+        """Reduces the gradients, and returns their squares.
+
+        What fits neither the accumulator nor a bucket's memory is dropped, and reduced again.
+        """
+        adds = self.settings.accumulates and self.state._micro_step > 0
+        from_ranks, from_shard = _as_array(flow._replace(adds=adds)), _as_array(Factors(adds=adds))
+        room = self.settings.bucket_bytes // FLOAT32.itemsize
+        sums: list[jax.Array] = []
+        for part in self.parts:
+            source: Buffers = {"gradients": part.gradients, "factors": from_ranks}
+            if self.replicas > 1:
+                reduced = self._over_replicas(part, flow, sums)
+                source = {"reduced": reduced, "factors": from_shard}
+            room -= part.spec.bucket.shard_size
+            keeps = self.settings.accumulates or room >= 0
+            returns = ["kept", "sums"] if keeps else ["sums"]
+            made = part.run("collect", returns, kept=part.shards.accumulated, **source)
+            part.kept = made.get("kept")
+            if self.settings.accumulates:
+                part.shards = dataclasses.replace(part.shards, accumulated=part.kept)
+            sums.append(made["sums"][0])
+        return _total(sums)
+
+    def _update(self, flow: Factors, factors: Factors) -> None:
+        from_shard = _as_array(factors)
+        from_ranks = _as_array(
+            factors._replace(before=flow.before, after=flow.after * factors.after)
+        )
+        done: list[jax.Array] = []
+        for part in self.parts:
+            if part.kept is not None:
+                source: Buffers = {"reduced": part.kept, "factors": from_shard}
+            elif self.replicas > 1:
+                # A second reduction of a bucket waits for the norm.
+                reduced = self._over_replicas(part, flow._replace(ticket=factors.after), done)
+                source = {"reduced": reduced, "factors": from_shard}
+            else:
+                source = {"gradients": part.gradients, "factors": from_ranks}
+            may_skip = self.guards or self.settings.accumulates
+            part.spec = dataclasses.replace(part.spec, may_skip=may_skip)
+            (self._lamb if self.settings.trust_ratio else self._adam)(part, source)
+            done.append(part.shards.mu)
+
+    def _move_weights(self, part: _Part, kernel: str, returns: list[str], **given: Any) -> None:
+        weights = {"parameters": part.parameters, "master": part.shards.master}
+        returns = [*returns, *(role for role, held in weights.items() if held is not None)]
+        made = part.run(kernel, returns, mu=part.shards.mu, nu=part.shards.nu, **weights, **given)
+        part.parameters = made.pop("parameters", None)
+        part.shards = dataclasses.replace(part.shards, **made)
+
+    def _adam(self, part: _Part, source: Buffers) -> None:
+        self._move_weights(part, "adam", ["mu", "nu"], **source)
+
+    def _lamb(self, part: _Part, source: Buffers) -> None:
+        shards = part.shards
+        weights = {"parameters": part.parameters}
+        if shards.master is not None:
+            weights = {"master": shards.master}
+        returns = ["mu", "nu", "sums"]
+        made = part.run("lamb_moments", returns, mu=shards.mu, nu=shards.nu, **weights, **source)
+        of_weights, of_direction = map(jnp.sqrt, made.pop("sums"))
+        part.shards = dataclasses.replace(shards, **made)
+        is_trusted = (of_weights != 0) & (of_direction != 0)
+        if self.settings.trust_ratio == "decayed":
+            is_trusted &= np.array(part.spec.decayed)
+        ratios = jnp.where(is_trusted, of_weights / of_direction, 1)
+        self._move_weights(part, "lamb_weights", [], ratios=ratios, factors=source["factors"])

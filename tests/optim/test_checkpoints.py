@@ -1,0 +1,173 @@
+"""Checkpoints and Optax's state, neither of which depends on the number of ranks."""
+
+import functools
+import shutil
+
+import jax
+import numpy as np
+import optax
+import orbax.checkpoint as ocp
+import pytest
+from optim_support import (
+    Training,
+    assert_close,
+    assert_trees_bit_equal,
+    is_matrix,
+    make_noise,
+    make_params,
+    replicated,
+    steps_of,
+    with_optax,
+)
+from support import TESTS, Ranks
+
+from jax_rocm_ar.optim import distributed_adam, distributed_lamb
+
+pytestmark = pytest.mark.devices(4)
+SCHEDULE = optax.linear_schedule(0.02, 0.001, 12)
+OPTIONS = dict(eps=0.5, weight_decay=0.1, mask=is_matrix)
+PAIRS = {"adam": (distributed_adam, optax.adamw), "lamb": (distributed_lamb, optax.lamb)}
+
+
+def first(count):
+    return Ranks(jax.devices()[:count])
+
+
+def shared_out(batch, count):
+    """The gradients of `count` ranks, each of which has an equal share of the batch."""
+    return jax.tree.map(lambda x: x.reshape(count, len(x) // count, *x.shape[1:]).mean(1), batch)
+
+
+@pytest.mark.parametrize("name", PAIRS)
+def test_run_saved_on_four_ranks_resumes_on_two_and_three(tmp_path, name):
+    """LAMB is saved halfway through an accumulation, and resumes with other buckets."""
+    every = 4 if name == "lamb" else 1
+    make = functools.partial(PAIRS[name][0], SCHEDULE, "x", accumulation_steps=every, **OPTIONS)
+    params = make_params()
+    batch = make_noise(params, 12, 12)
+    early, late = steps_of(batch, 0, 6), steps_of(batch, 6, 12)
+    on_four = Training(first(4), make())
+    halfway, state = on_four(params, shared_out(early, 4))
+    make().save(tmp_path, 6, state, halfway)
+    unbroken, _ = on_four(halfway, shared_out(late, 4), state)
+
+    for count, optimizer in {4: make(), 2: make(), 3: make(bucket_bytes=4096)}.items():
+        restored, state, step = optimizer.restore(tmp_path, params, mesh=first(count).mesh)
+        assert step == 6
+        training = on_four if count == 4 else Training(first(count), optimizer)
+        resumed, _ = training(restored, shared_out(late, count), state)
+        (assert_trees_bit_equal if count == 4 else assert_close)(resumed, unbroken)
+
+
+@pytest.mark.parametrize(("name", "every"), [("adam", 1), ("lamb", 3)])
+def test_run_moves_to_optax_and_back(name, every):
+    ours, theirs = PAIRS[name]
+    optimizer = ours(SCHEDULE, "x", accumulation_steps=every, **OPTIONS)
+    transform = theirs(SCHEDULE, **OPTIONS)
+    transform = optax.MultiSteps(transform, every) if every > 1 else transform
+    params = make_params()
+    noise = make_noise(params, 2, 12)
+    training = Training(first(2), optimizer)
+
+    weights, state = training(params, steps_of(noise, 0, 4))
+    weights, state = optimizer.to_optax(state, weights)
+    assert jax.tree.structure(state) == jax.tree.structure(transform.init(params))
+    weights, state = with_optax(transform, weights, steps_of(noise, 4, 8), state=state)
+    weights = jax.tree.map(np.asarray, weights)
+    state = optimizer.from_optax((optax.EmptyState(), state), weights, mesh=first(2).mesh)
+    weights, _ = training(weights, steps_of(noise, 8, 12), state)
+    assert_close(weights, with_optax(transform, params, noise)[0])
+
+
+def stored_example():
+    """What tests/data/optimizer_format_1 holds. Never write that folder again."""
+
+    def tree(start):
+        return {
+            "layers": [{"kernel": (start + np.arange(15, dtype=np.float32).reshape(3, 5)) / 7}],
+            "scale": np.asarray(start / 3, np.float32),
+            "empty": np.zeros((0, 2), np.float32),
+        }
+
+    adam = optax.ScaleByAdamState(np.int32(41), mu=tree(100), nu=tree(200))
+    inner = (adam, *[optax.EmptyState()] * 3)
+    return tree(1), optax.MultiStepsState(np.int32(2), np.int32(41), inner, tree(300))
+
+
+def test_checkpoint_of_format_1_is_read():
+    weights, expected = stored_example()
+    narrow = jax.tree.map(lambda w: w.astype("bfloat16"), weights)
+    optimizer = distributed_lamb(0.1, "x", accumulation_steps=3)
+    folder = TESTS / "data" / "optimizer_format_1"
+    params, state, step = optimizer.restore(folder, narrow, mesh=first(3).mesh)
+    assert step == 125
+    assert_trees_bit_equal(params, narrow)
+    assert_trees_bit_equal(optimizer.to_optax(state, params), (weights, expected))
+    with pytest.raises(ValueError, match="gradients of 2 steps that have yet to be applied"):
+        distributed_lamb(0.1, "x").restore(folder, narrow, mesh=first(3).mesh)
+
+
+@pytest.fixture
+def saved(tmp_path):
+    """An optimizer, its state and parameters, which are step 1 of tmp_path."""
+    optimizer = distributed_adam(0.1, "x")
+    params = replicated(first(2), make_params({"w": (3, 5)}))
+    state = optimizer.from_optax(optax.adam(0.1).init(params), params)
+    optimizer.save(tmp_path, 1, state, params)
+    return optimizer, state, params
+
+
+def test_failed_or_repeated_save_keeps_the_earlier_checkpoint(tmp_path, saved, monkeypatch):
+    optimizer, state, params = saved
+    newer = {"w": params["w"] + 1}
+    with pytest.raises(FileExistsError, match="already holds step 1"):
+        optimizer.save(tmp_path, 1, state, newer)
+
+    def fail(*arguments, **options):
+        raise OSError("No space left on device")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(ocp.PyTreeCheckpointHandler, "finalize", fail)
+        with pytest.raises(OSError, match="No space"):
+            optimizer.save(tmp_path, 2, state, newer)
+    restored, _, step = optimizer.restore(tmp_path, params)
+    assert_trees_bit_equal((restored, step), (params, 1))
+
+    optimizer.save(tmp_path, 2, state, newer)
+    assert_trees_bit_equal(optimizer.restore(tmp_path, params)[0], newer)
+    assert_trees_bit_equal(optimizer.restore(tmp_path, params, step=1)[0], params)
+
+
+def test_checkpoints_that_do_not_fit_are_refused(tmp_path, saved):
+    optimizer, _, params = saved
+    restore = functools.partial(optimizer.restore, mesh=first(2).mesh)
+    with pytest.raises(FileNotFoundError, match="holds no checkpoint"):
+        restore(tmp_path / "absent", params)
+    assert not (tmp_path / "absent").exists()
+    with pytest.raises(FileNotFoundError, match=r"no step 5\. It has \[1\]"):
+        restore(tmp_path, params, step=5)
+    with pytest.raises(ValueError, match=r"'w' is \(3, 5\) there, and \(5, 3\) here"):
+        restore(tmp_path, make_params({"w": (5, 3)}))
+    with pytest.raises(ValueError, match="'b' is absent there"):
+        restore(tmp_path, make_params({"w": (3, 5), "b": (2,)}))
+
+    with ocp.CheckpointManager(tmp_path) as manager:
+        manager.save(2, args=ocp.args.PyTreeSave({"jax_rocm_ar_format": np.asarray(2)}))
+        manager.save(3, args=ocp.args.PyTreeSave({"w": np.ones(3)}))
+    with pytest.raises(ValueError, match=r"has format 2.*Upgrade"):
+        restore(tmp_path, params, step=2)
+    with pytest.raises(ValueError, match="not written by jax_rocm_ar"):
+        restore(tmp_path, params, step=3)
+    shutil.rmtree(tmp_path / "1" / "default" / "d")
+    with pytest.raises(ValueError, match=r"Step 1 of .* is damaged"):
+        restore(tmp_path, params, step=1)
+
+
+def test_bare_array_is_stored_and_clashing_names_are_refused(tmp_path):
+    optimizer, mesh = distributed_adam(0.1, "x"), first(2).mesh
+    bare = np.arange(3, dtype=np.float32)
+    optimizer.save(tmp_path, 0, optimizer.init(bare, mesh=mesh), bare)
+    assert_trees_bit_equal(optimizer.restore(tmp_path, bare * 0, mesh=mesh)[0], bare)
+    clashing = {"a.b": bare, "a": {"b": bare}}
+    with pytest.raises(ValueError, match=r"both be stored as 'a\.b'"):
+        optimizer.save(tmp_path, 1, optimizer.init(clashing, mesh=mesh), clashing)
