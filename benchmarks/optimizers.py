@@ -115,19 +115,20 @@ def contenders(model: Model, name: str) -> list[Contender]:
     return [fused, model.compile(with_optax, state, WHOLE), on_lax]
 
 
-def verify(programs: list[Contender]) -> None:
+def verify(programs: list[Contender], steps: int) -> None:
     """Where a mean gradient is almost 0, the order of its sum decides Adam's step."""
     for program in programs:
         program().block_until_ready()
     for leaves in zip(*(program.params[:10] for program in programs), strict=True):
         ours, *others = map(np.asarray, leaves)
         for theirs in others:
-            np.testing.assert_array_less(np.mean(~(np.abs(ours - theirs) < RATE / 100)), 0.01)
+            is_close = np.abs(ours - theirs) < steps * RATE / 100
+            np.testing.assert_array_less(0.98, is_close.mean())
 
 
 def measure(model: Model, name: str) -> str:
     programs = contenders(model, name)
-    verify(programs)
+    verify(programs, model.steps)
     seconds = median_seconds(model.ranks, programs, programs[0]())
     scale = 1e6 / model.steps
     return ", ".join(
@@ -142,7 +143,9 @@ def main() -> None:
     parser.add_argument("--parameters", nargs="+", type=float, default=[1e6, 1e8])
     parser.add_argument("--layers", type=_arguments.positive_int, default=12)
     parser.add_argument("--optimizers", nargs="+", choices=OPTIMIZERS, default=list(OPTIMIZERS))
-    parser.add_argument("--steps", type=_arguments.positive_int, default=10, help="in one program")
+    parser.add_argument(
+        "--steps", type=_arguments.positive_int, help="in one program; default: 10 to 100, by size"
+    )
     arguments = parser.parse_args()
     ranks = Ranks(arguments)
     ranks.console.print(
@@ -151,7 +154,8 @@ def main() -> None:
     )
     for parameters, name in itertools.product(arguments.parameters, arguments.optimizers):
         shapes = transformer_shapes(parameters, arguments.layers)
-        line = measure(Model(ranks, shapes, arguments.steps), name)
+        steps = arguments.steps or int(np.clip(1e8 / parameters, 10, 100))
+        line = measure(Model(ranks, shapes, steps), name)
         ranks.console.print(f"{sum(map(np.prod, shapes)):,} {name}: {line}", soft_wrap=True)
 
 

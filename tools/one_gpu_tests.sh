@@ -22,6 +22,9 @@ for processes in 2 4 8; do
     XLA_FLAGS=$graphs launch "$processes" -m pytest -q -p no:cacheprovider tests/spmd
   done
 done
+for processes in 3 6; do
+  launch "$processes" -m pytest -q -p no:cacheprovider tests/optim/test_options.py
+done
 launch 8 -m jax_rocm_ar doctor
 launch 8 -m jax_rocm_ar soak
 # Last, since it kills a client of MPS.

@@ -22,7 +22,7 @@ from support import Ranks
 
 from jax_rocm_ar.optim import distributed_adam, distributed_lamb
 
-pytestmark = pytest.mark.devices(6)
+pytestmark = pytest.mark.devices(3)
 RATE = 0.01
 STEPS = 7
 # Adam hardly notices the scale of its gradients, unless eps is as large as they are.
@@ -213,6 +213,7 @@ REPLICATED = {
 }
 
 
+@pytest.mark.devices(6)
 @pytest.mark.parametrize(
     ("case", "on_lax"), [*((case, False) for case in REPLICATED), ("clipped_lamb", True)]
 )
@@ -232,6 +233,7 @@ def test_state_is_sharded_over_one_axis_and_replicated_over_another(case, on_lax
     assert_trees_bit_equal(after, ours)
 
 
+@pytest.mark.devices(6)
 def test_state_can_be_sharded_over_axes_in_any_order_beside_one_of_size_one():
     ranks = Ranks(jax.devices()[:6], a=2, b=3, c=1)
     params = make_params()

@@ -96,7 +96,7 @@ class Layout:
         leaves = []
         for index, (path, array) in enumerate(found):
             name = jax.tree_util.keystr(path, simple=True, separator=".")
-            dtype = getattr(array, "dtype", type(array).__name__)
+            dtype: Any = getattr(array, "dtype", type(array).__name__)
             if not hasattr(array, "shape") or dtype not in DTYPES:
                 raise TypeError(
                     f"Parameter {name!r} is {dtype}, and must be an array of float32, bfloat16 or "

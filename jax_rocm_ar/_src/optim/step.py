@@ -113,7 +113,7 @@ class Step:
         collects = settings.accumulates or settings.clips_after_reduction
 
         # `squares` is equal on all ranks, and finite only if all gradients are.
-        squares = None
+        squares: Any = None
         if settings.clip_before_reduction or (self.guards and not collects):
             own, squares = self._inspect()
             if settings.clip_before_reduction:
