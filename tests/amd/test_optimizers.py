@@ -21,9 +21,9 @@ def test_three_rounds_of_two_blocks_match_optax(shared_host, architecture, case)
 
 
 @pytest.mark.parametrize("case", CASES[:2], ids=str)
-@pytest.mark.parametrize("ranks", [2, 4, 8])
-def test_every_size_of_group_matches_optax(shared_host, ranks, case):
-    shared_host(ALL_GPUS, architecture="gfx942").run(check, case, ranks, ranks == 2, ranks)
+@pytest.mark.parametrize("count", [2, 4, 8])
+def test_every_size_of_group_matches_optax(shared_host, count, case):
+    shared_host(ALL_GPUS, architecture="gfx942").run(check, case, count, count == 2, count)
 
 
 def cross_the_wrap(hip):

@@ -69,6 +69,35 @@ def test_narrow_types_with_a_skipped_step_and_sharded_parameters(some_ranks):
     assert_trees_bit_equal(result, jax.tree.map(lambda m, p: m.astype(p.dtype), masters, params))
 
 
+def test_gradients_and_parameters_can_be_slices_of_other_arrays(some_ranks):
+    """XLA's GPU compiler may fuse a call with the slices around it, and point into their arrays."""
+    optimizer = distributed_adam(0.01, "x", eps=0.5)
+    params = make_params({"aligned": (1024,), "odd": (1023,)})
+    noise = make_noise(params, some_ranks.count, 3)
+    state = optimizer.init(params, mesh=some_ranks.mesh)
+    whole = jax.sharding.PartitionSpec()
+
+    def step(carry, grads):
+        params, state = optimizer.step(grads, carry[1], carry[0])
+        return (params, state), params
+
+    def history(stacked, state, noise):
+        first, own = (jax.tree.map(lambda x, i=i: x[i], t) for i, t in [(1, stacked), (0, noise)])
+        (_, state), later = jax.lax.scan(step, (first, state), own)
+        return optimizer.step(
+            jax.tree.map(lambda x: x[2], own), state, jax.tree.map(lambda x: x[2], later)
+        )[0], later
+
+    specs = whole, optimizer.partition_specs(state), some_ranks.spec
+    mapped = jax.shard_map(history, mesh=some_ranks.mesh, in_specs=specs, out_specs=whole)
+    stacked = replicated(some_ranks, jax.tree.map(lambda p: np.stack([-p, p]), params))
+    with jra.options(fallback="never"):
+        last, later = jax.jit(mapped)(stacked, state, some_ranks.put(noise))
+    for count, ours in [(3, jax.tree.map(lambda x: np.asarray(x)[2], later)), (4, last)]:
+        taken = jax.tree.map(lambda x, count=count: x[:, [0, 1, 2, 2][:count]], noise)
+        assert_close(ours, with_optax(optax.adam(0.01, eps=0.5), params, taken, pull=0)[0])
+
+
 @pytest.mark.launched
 def test_processes_save_together_and_restore_what_they_saved(some_ranks, tmp_path):
     folder = Exchange("checkpoints").gather(str(tmp_path), seconds=100)[0]

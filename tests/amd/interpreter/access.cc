@@ -14,9 +14,9 @@ const std::map<std::string, size_t> kAccessBytes = {
     {"u8", 1},      {"b8", 1},       {"u16", 2},      {"b16", 2},      {"b32", 4},
     {"b64", 8},     {"b96", 12},     {"b128", 16}};
 
-void FromRegisters(const Wave& wave, int first, int lane, Bytes data) {
+void FromRegisters(const Wave& wave, int first, int lane, Bytes data, int shift = 0) {
   for (size_t at = 0; at < data.size(); at += 4) {
-    const uint32_t word = wave.vgprs.at(first + at / 4)[lane];
+    const uint32_t word = wave.vgprs.at(first + at / 4)[lane] >> shift;
     std::memcpy(&data[at], &word, std::min<size_t>(4, data.size()));
   }
 }
@@ -63,7 +63,8 @@ bool TakeSystemScope(Instruction& instruction, bool is_gfx90a) {
   return low && high;
 }
 
-Action DecodeGlobal(Instruction& instruction, size_t bytes, bool loads, bool coherent) {
+Action DecodeGlobal(Instruction& instruction, size_t bytes, bool loads, bool coherent,
+                    int shift = 0) {
   const auto& operands = instruction.operands;
   const int data = operands.at(!loads).first;
   const GlobalAddress where = {operands.at(loads), operands.at(2),
@@ -79,7 +80,7 @@ Action DecodeGlobal(Instruction& instruction, size_t bytes, bool loads, bool coh
       if (bytes == 8 && addresses[lane] % 8 != 0) {
         throw std::runtime_error("8 bytes that are not aligned can arrive in parts");
       }
-      if (!loads) FromRegisters(wave, data, lane, lanes(lane, 1));
+      if (!loads) FromRegisters(wave, data, lane, lanes(lane, 1), shift);
     });
     ForEachRun(active, addresses, bytes, [&](int first, int count) {
       if (loads) return wave.memory->Load(addresses[first], lanes(first, count), coherent);
@@ -192,6 +193,9 @@ Action DecodeAccess(Instruction& instruction, bool is_gfx90a) {
   if (opcode == "ds_bpermute_b32") return DecodeShuffle(instruction);
   if (opcode == "global_atomic_swap") {
     return TakeSystemScope(instruction, is_gfx90a) ? DecodeSwap(instruction) : Action();
+  }
+  if (opcode == "global_store_short_d16_hi") {
+    return DecodeGlobal(instruction, 2, false, TakeSystemScope(instruction, is_gfx90a), 16);
   }
   const size_t split = opcode.rfind('_');
   const auto size = kAccessBytes.find(opcode.substr(split + 1));
