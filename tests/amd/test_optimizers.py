@@ -50,7 +50,7 @@ def meet_another_optimizer(hip):
 
     specs = PartitionSpec(), adam.partition_specs(state)
     mapped = jax.shard_map(body, mesh=ranks.mesh, in_specs=specs, out_specs=specs, check_vma=False)
-    with pytest.raises(jax.errors.JaxRuntimeError, match="met a different call"):
+    with pytest.raises(jax.errors.JaxRuntimeError, match="met optimizer pass"):
         jax.block_until_ready(jax.jit(mapped)(params, state))
     jra.shutdown()
 
