@@ -12,7 +12,7 @@ inline constexpr uint32_t kMaxLeaves = 128;
 inline constexpr uint32_t kSliceUnit = 8;  // A slice has a multiple of that many elements.
 
 // A tile is the part of a slice that one wave works on at a time.
-inline constexpr uint32_t kThreadElements = platform::kIsGpu ? 16 : 256;
+inline constexpr uint32_t kThreadElements = platform::kIsGpu ? 16 : 128;
 inline constexpr uint32_t kTileElements = kThreadElements * platform::kWaveSize;
 
 // The numbers that change from step to step. They lie in device memory, because a graph replays

@@ -88,6 +88,9 @@ class Strip {
   JRA_DEVICE Values Widen(const Packed& packed) const { return packed.As(element_); }
 
   JRA_DEVICE Packed Load() const {
+    if constexpr (!platform::kIsGpu) {
+      if (IsFull()) return platform::LoadData<Packed>(base_);
+    }
     Packed packed = {};
     if constexpr (!platform::kIsGpu) {
       __builtin_memcpy(&packed, base_, count_ * ElementBytes(element_));
@@ -101,6 +104,7 @@ class Strip {
 
   JRA_DEVICE void Store(const Packed& packed) const {
     if constexpr (!platform::kIsGpu) {
+      if (IsFull()) return platform::StoreData(base_, packed);
       __builtin_memcpy(base_, &packed, count_ * ElementBytes(element_));
     } else if (element_ == Element::kF32) {
       StoreQuads<uint32_t>(packed);
@@ -111,6 +115,9 @@ class Strip {
 
  private:
   static constexpr bool kRagged = kHome == Home::kLeaf;
+
+  // A copy of a known size needs no call.
+  JRA_DEVICE bool IsFull() const { return count_ * ElementBytes(element_) == sizeof(Packed); }
 
   template <typename Quad>
   static JRA_DEVICE Quad LoadQuad(const std::byte* address) {
