@@ -9,6 +9,7 @@ import jax
 import numpy as np
 from jax.extend.core import Primitive
 from jax.extend.mlir import ir
+from jax.extend.mlir.dialects import stablehlo
 from jax.interpreters import mlir
 from jax.sharding import PartitionSpec
 
@@ -98,6 +99,11 @@ def _plan(spec: Pass, blocks: int, given: Buffers, made: Buffers) -> tuple[int, 
     )
 
 
+def _unfused(values: Sequence[ir.Value]) -> list[ir.Value]:
+    """XLA's GPU compiler fuses a call with the slices around it, and then drops its aliasing."""
+    return list(stablehlo.OptimizationBarrierOp(values).results)
+
+
 def _lower_to_kernel(
     pinned: bool,
     ctx: mlir.LoweringRuleContext,
@@ -134,7 +140,7 @@ def _lower_to_kernel(
     }
     types = [mlir.aval_to_ir_type(ctx.module_context, aval) for aval in jax.tree.leaves(made)]
     call = placement.call(_OP, launch, spec.axes, spec.origin.line)
-    results = list(call.emit(operands, types, aliases))
+    results = _unfused(call.emit(_unfused(operands), types, aliases))
     if "sums" in made:
         (index,) = outs["sums"]
         inner = ctx.replace(avals_in=[made["sums"]], avals_out=ctx.avals_out[index : index + 2])
