@@ -22,6 +22,12 @@ SHAPES = {"matrix": (37, 53), "scalar": (), "empty": (0, 3), "bias": (5,), "zero
 _PULL = 0.25
 
 
+def _jit(function):
+    """These programs take far longer to compile than to run."""
+    quick = {"xla_backend_optimization_level": 0} if jax.default_backend() == "cpu" else {}
+    return jax.jit(function, compiler_options=quick)
+
+
 def make_params(shapes=SHAPES, dtype="float32", seed=0):
     rng = np.random.default_rng(seed)
     return {
@@ -112,7 +118,7 @@ class Training:
         )
         disabled = mock.patch.dict(os.environ, JAX_ROCM_AR_DISABLE="1")
         with disabled if self.on_lax else contextlib.nullcontext():
-            compiled = jax.jit(mapped).lower(*arguments).compile()
+            compiled = _jit(mapped).lower(*arguments).compile()
         self.kernels = kernels_of(compiled)
         if self.on_lax:
             assert set(self.kernels) <= {LAX}
@@ -164,7 +170,7 @@ def with_optax(transform, params, noise, *, state=None, reduce=mean_over_ranks, 
     weights = jax.tree.map(lambda p: np.asarray(p, np.float32), params)
     state = transform.init(weights) if state is None else jax.tree.map(np.asarray, state)
     by_step = jax.tree.map(lambda x: x.swapaxes(0, 1), noise)
-    return jax.jit(functools.partial(lax.scan, step))((weights, state), by_step)[0]
+    return _jit(functools.partial(lax.scan, step))((weights, state), by_step)[0]
 
 
 def assert_close(actual, expected, tolerance=4e-6):

@@ -23,6 +23,7 @@ PYTEST = ("-m", "pytest", "-q", "-x", "-p", "no:cacheprovider")
 def test_collectives_between_processes(processes):
     # Four processes on two cores are slow, so they leave out what two have shown.
     slow = "sequences or rms_norm or accelerate or properties or 1000 or bits_of or out_of_range"
+    slow += " or test_optim"
     left_out = slow if processes == 4 else "nothing"
     result = launch(processes, *PYTEST, TESTS / "spmd", "-k", f"not ({left_out})", timeout=850)
     assert len(re.findall(r"\d+ passed", result.stdout)) == processes
