@@ -128,7 +128,7 @@ def _lower_to_kernel(
         calls.Family.OPTIMIZER,
         spec.kernel,
         _plan(spec, blocks, given, made),
-        selection.Choice(spec.kernel, f"a bucket of {len(bucket.leaves)} leaves", blocks),
+        selection.Choice(spec.kernel, f"a bucket with {len(bucket.leaves)} of the leaves", blocks),
         repr(spec),
         groups,
     )
