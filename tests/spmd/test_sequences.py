@@ -19,7 +19,7 @@ from support import (
 )
 
 import jax_rocm_ar as jra
-from jax_rocm_ar._src import thresholds
+from jax_rocm_ar._src import selection
 from jax_rocm_ar._src.explain import records_of
 from jax_rocm_ar._src.runtime import lifecycle
 
@@ -130,7 +130,7 @@ def test_old_packets_do_not_pass_for_new_ones_after_the_epochs_wrap(
 def test_exact_around_every_threshold_and_bank_size(some_ranks):
     n = some_ranks.count
     topology = lifecycle.start_if_alone(lifecycle.default_platform())
-    rule = thresholds.find_rule(thresholds.built_in(topology.machine().link), "psum", n)
+    _, rule = selection.find_rule("psum", [some_ranks.mesh.device_ids], topology)
     blocks = min(topology.resident_blocks([[d.id for d in some_ranks.devices]]), 64)
     cases = [("auto", edge) for edge in (*(start - 1 for start, _ in rule.steps[1:]), rule.limit)]
     for algorithm in jra.algorithms("psum"):
@@ -156,7 +156,7 @@ def test_exact_around_every_threshold_and_bank_size(some_ranks):
 def test_vmap_across_the_limit_falls_back(some_ranks):
     n = some_ranks.count
     topology = lifecycle.start_if_alone(lifecycle.default_platform())
-    limit = thresholds.find_rule(thresholds.built_in(topology.machine().link), "psum", n).limit
+    limit = selection.find_rule("psum", [some_ranks.mesh.device_ids], topology)[1].limit
     x = small_integers((n, 2, limit // 4))
     program = jax.jit(some_ranks.map(jax.vmap(lambda row: jra.psum(row, "x"))))
     for rows, on_kernels in [(x[:, :1], True), (x, False)]:
