@@ -50,7 +50,9 @@ def meet_another_optimizer(hip):
 
     specs = PartitionSpec(), adam.partition_specs(state)
     mapped = jax.shard_map(body, mesh=ranks.mesh, in_specs=specs, out_specs=specs, check_vma=False)
-    with pytest.raises(jax.errors.JaxRuntimeError, match="met optimizer pass"):
+    # Only the rank that found the mismatch can name the other call, and any rank may raise first.
+    mismatch = r"optimizer pass .* met (optimizer pass .*|a different call) on rank \d"
+    with pytest.raises(jax.errors.JaxRuntimeError, match=mismatch):
         jax.block_until_ready(jax.jit(mapped)(params, state))
     jra.shutdown()
 

@@ -77,6 +77,7 @@ def changed_words(hip, action):
     """The result of `action`, and which 8-byte words it changed in each allocation."""
     before = {mapping: mapping.contents() for mapping in hip.mappings()}
     result = action()
+    jax.effects_barrier()  # A put has no result to wait for.
     return result, {m: np.flatnonzero(m.contents() != old).tolist() for m, old in before.items()}
 
 
