@@ -189,6 +189,14 @@ def calls_of(cases):
     return lambda inputs: [case.call(x) for case, x in zip(cases, inputs, strict=True)]
 
 
+def verify_all(cases, inputs, results, seed):
+    for case, x, result in zip(cases, inputs, results, strict=True):
+        try:
+            case.verify(x, result)
+        except AssertionError as error:
+            raise AssertionError(f"wrong bits from {case!r} with seed {seed}") from error
+
+
 def check(hip, cases, seeds):
     """Runs the cases as one program, once for each seed. Returns the last run's launches."""
     jra.init(timeout=100)
@@ -202,10 +210,6 @@ def check(hip, cases, seeds):
         results, launches = hip.run(compiled, ranks.put(inputs))
         expected_kernels = [case.kernel for case in cases] * local_devices
         assert sorted(launch.kernel for launch in launches) == sorted(expected_kernels), launches
-        for case, x, result in zip(cases, inputs, results, strict=True):
-            try:
-                case.verify(x, result)
-            except AssertionError as error:
-                raise AssertionError(f"wrong bits from {case!r} with seed {seed}") from error
+        verify_all(cases, inputs, results, seed)
     jra.check()
     return launches

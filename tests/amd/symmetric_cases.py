@@ -12,7 +12,7 @@ from jax import lax
 from support import Ranks, assert_bits_equal, assert_rows, local, random_bits, with_algorithm
 
 import jax_rocm_ar as jra
-from amd.cases import GROUPS, Case
+from amd.cases import GROUPS, Case, verify_all
 
 PULLS = {
     ("psum", "one_shot_bulk"): "OneShotSum",
@@ -225,10 +225,6 @@ def check(hip, cases, seed):
         hip.seed(seed, devices, sum(len(case.kernels) for case in cases))
         results, launches = hip.run(compiled, operands)
         assert_launched(hip, launches, cases)
-        for case, x, result in zip(cases, inputs, results, strict=True):
-            try:
-                case.verify(x, result)
-            except AssertionError as error:
-                raise AssertionError(f"wrong bits from {case!r} with seed {seed}") from error
+        verify_all(cases, inputs, results, seed)
     jra.check()
     return launches

@@ -32,9 +32,12 @@ class Origin:
     line: str
 
 
+def as_axes(axis_name: Any) -> tuple[Any, ...]:
+    return tuple(axis_name) if isinstance(axis_name, tuple | list) else (axis_name,)
+
+
 def axes_of(params: dict[str, Any]) -> tuple[Any, ...]:
-    axes = params.get("axes", params.get("axis_name"))
-    return tuple(axes) if isinstance(axes, tuple | list) else (axes,)
+    return as_axes(params.get("axes", params.get("axis_name")))
 
 
 def groups_of(ctx: mlir.LoweringRuleContext, params: dict[str, Any]) -> tuple[tuple[int, ...], ...]:
@@ -63,6 +66,22 @@ def plan_call(
     )
 
 
+def as_fallback(
+    function: Callable[..., Any],
+    subject: str,
+    collective: Collective,
+    origin: Origin,
+    reason: Unsuitable,
+) -> Callable[..., Any]:
+    """`function`, labelled so that `explain` finds the reason. Raises if the options forbid it."""
+    if origin.options.fallback == "never" and not options.disabled():
+        raise CollectiveError(
+            f"{subject} at {origin.line} cannot run on our kernels: {reason}. "
+            "With options(fallback='auto') it runs on jax.lax."
+        ) from None
+    return jax.named_scope(fallback_label(collective, str(reason), origin.line))(function)
+
+
 def lower_to_lax(
     ctx: mlir.LoweringRuleContext,
     function: Callable[..., Any],
@@ -71,13 +90,8 @@ def lower_to_lax(
     origin: Origin,
     reason: Unsuitable,
 ) -> Sequence[ir.Value]:
-    """Lowers `function` in the call's place, labelled so that `explain` finds the reason."""
-    if origin.options.fallback == "never" and not options.disabled():
-        raise CollectiveError(
-            f"{collective} at {origin.line} cannot run on our kernels: {reason}. "
-            "With options(fallback='auto') it runs on jax.lax."
-        )
-    labelled = jax.named_scope(fallback_label(collective, str(reason), origin.line))(function)
+    """Lowers `function` in the call's place."""
+    labelled = as_fallback(function, str(collective), collective, origin, reason)
     return mlir.lower_fun(labelled, multiple_results=len(ctx.avals_out) > 1)(ctx, *operands)
 
 

@@ -1,11 +1,13 @@
 """Finds the devices that a call is lowered for, and writes the FFI call for them."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+import functools
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
 import numpy as np
+from jax.extend.core import Primitive
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 from jax.interpreters import mlir
@@ -139,3 +141,14 @@ def place(ctx: mlir.LoweringRuleContext, pinned: bool) -> Placement:
         mesh is compat.context_mesh() and not pinned
     )
     return Placement(topology, ids, ctx.module_context.module, may_move)
+
+
+def placed_primitive(name: str, lower: Callable[..., Any], pinned: bool) -> Primitive:
+    """A primitive with several results, whose rule `lower` takes `pinned` first, for `place`."""
+    primitive = Primitive(name)
+    primitive.multiple_results = True
+    if pinned:
+        compat.lower_again_for_other_devices(primitive)
+    # Not cacheable: each call gets a number of its own.
+    mlir.register_lowering(primitive, functools.partial(lower, pinned), cacheable=False)
+    return primitive

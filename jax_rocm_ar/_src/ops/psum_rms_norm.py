@@ -18,6 +18,7 @@ from jax.interpreters import batching, mlir
 from jax_rocm_ar._src import calls, compat
 from jax_rocm_ar._src.collective import Collective
 from jax_rocm_ar._src.ops import lowering, twins
+from jax_rocm_ar._src.ops.placement import placed_primitive
 from jax_rocm_ar._src.selection import Unsuitable
 
 _FUSED_DTYPES = ("bfloat16", "float16", "float32")
@@ -56,7 +57,7 @@ def psum_rms_norm(
     """
     x, residual, weight = map(jnp.asarray, (x, residual, weight))
     _check_arguments(x, residual, weight, eps, quantize)
-    axes = tuple(axis_name) if isinstance(axis_name, tuple | list) else (axis_name,)
+    axes = lowering.as_axes(axis_name)
     dtype = x.dtype if quantize is None else jnp.dtype(quantize)
     settings = _Settings(axes, float(eps), dtype, twins.current_origin())
     is_fusable = {x.dtype.name, weight.dtype.name} <= set(
@@ -156,12 +157,8 @@ def _lower(
 @functools.cache
 def _primitive(pinned: bool) -> Primitive:
     """`pinned` is as for the twins."""
-    primitive = Primitive("jra_psum_rms_norm")
-    primitive.multiple_results = True
-    if pinned:
-        compat.lower_again_for_other_devices(primitive)
+    primitive = placed_primitive("jra_psum_rms_norm", _lower, pinned)
     primitive.def_impl(lambda *arrays, settings: _with_lax(settings, *arrays))
     primitive.def_effectful_abstract_eval(_abstract_eval)
     batching.fancy_primitive_batchers[primitive] = _batch
-    mlir.register_lowering(primitive, functools.partial(_lower, pinned), cacheable=False)
     return primitive

@@ -13,11 +13,10 @@ from jax.extend.mlir.dialects import stablehlo
 from jax.interpreters import mlir
 from jax.sharding import PartitionSpec
 
-from jax_rocm_ar._src import calls, compat, options, selection
+from jax_rocm_ar._src import calls, compat, selection
 from jax_rocm_ar._src.collective import Collective
-from jax_rocm_ar._src.errors import CollectiveError
-from jax_rocm_ar._src.explain import fallback_label
-from jax_rocm_ar._src.ops.placement import place
+from jax_rocm_ar._src.ops.lowering import as_fallback
+from jax_rocm_ar._src.ops.placement import place, placed_primitive
 from jax_rocm_ar._src.optim import on_lax
 from jax_rocm_ar._src.optim.passes import ROLES, Buffers, Pass
 from jax_rocm_ar._src.optim.settings import FLOAT32, Axes
@@ -159,24 +158,15 @@ def _lower(
     try:
         return _lower_to_kernel(pinned, ctx, operands, spec, structure.unflatten(avals))
     except Unsuitable as reason:
-        if spec.origin.options.fallback == "never" and not options.disabled():
-            raise CollectiveError(
-                f"The {spec} at {spec.origin.line} cannot run on our kernels: {reason}. "
-                "With options(fallback='auto') it runs on jax.lax."
-            ) from None
-        subject = Collective(_OP, spec.bucket.dtype, (spec.bucket.size,), groups=())
-        label = fallback_label(subject, str(reason), spec.origin.line)
-    return mlir.lower_fun(jax.named_scope(label)(with_lax))(ctx, *operands)
+        whole = Collective(_OP, spec.bucket.dtype, (spec.bucket.size,), groups=())
+        labelled = as_fallback(with_lax, f"The {spec}", whole, spec.origin, reason)
+    return mlir.lower_fun(labelled)(ctx, *operands)
 
 
 @functools.cache
 def _primitive(pinned: bool) -> Primitive:
     """`pinned` is as for the twins."""
-    primitive = Primitive("jra_optimizer_pass")
-    primitive.multiple_results = True
-    if pinned:
-        compat.lower_again_for_other_devices(primitive)
+    primitive = placed_primitive("jra_optimizer_pass", _lower, pinned)
     primitive.def_impl(_with_lax)
     primitive.def_abstract_eval(_abstract_eval)
-    mlir.register_lowering(primitive, functools.partial(_lower, pinned), cacheable=False)
     return primitive

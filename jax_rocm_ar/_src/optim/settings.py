@@ -10,6 +10,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jax_rocm_ar._src.ops.lowering import as_axes
+
 FLOAT32 = np.dtype(np.float32)
 DTYPES = (FLOAT32, np.dtype(jnp.bfloat16), np.dtype(np.float16))
 
@@ -19,7 +21,7 @@ Axes = tuple[Hashable, ...]
 def axes_of(names: Any) -> Axes:
     if names is None:
         return ()
-    return tuple(names) if isinstance(names, tuple | list) else (names,)
+    return as_axes(names)
 
 
 def dtype_of(name: str, dtype: Any) -> np.dtype:

@@ -12,7 +12,7 @@ from jax import lax
 
 from jax_rocm_ar._src import collective, compat, native, selection
 from jax_rocm_ar._src.errors import CollectiveError
-from jax_rocm_ar._src.ops import twins
+from jax_rocm_ar._src.ops import lowering, twins
 from jax_rocm_ar._src.symmetric import primitive
 from jax_rocm_ar._src.symmetric.primitive import Request, Signalling, Until
 from jax_rocm_ar._src.symmetric.spec import Spec
@@ -70,7 +70,7 @@ def _count(count: Any) -> Any:
 
 
 def _axes(axis_name: Any) -> tuple[Any, ...]:
-    axes = tuple(axis_name) if isinstance(axis_name, tuple | list) else (axis_name,)
+    axes = lowering.as_axes(axis_name)
     manual = jax.sharding.get_abstract_mesh().manual_axes
     if manual and not (axes and set(axes) <= set(manual) and len(set(axes)) == len(axes)):
         raise ValueError(f"axis_name must name some of the axes {manual}, not {axis_name!r}.")

@@ -16,6 +16,7 @@ from jax.sharding import Mesh
 from jax_rocm_ar._src import compat, selection
 from jax_rocm_ar._src.calls import Groups
 from jax_rocm_ar._src.errors import CollectiveError
+from jax_rocm_ar._src.ops.lowering import as_axes
 from jax_rocm_ar._src.runtime import lifecycle
 from jax_rocm_ar._src.runtime.region import Region
 from jax_rocm_ar._src.symmetric import buffer, primitive
@@ -62,8 +63,7 @@ def _mesh_of(devices: Mesh | Sequence[jax.Device] | None) -> Mesh:
 
 
 def _groups_of(mesh: Mesh, axis_name: Any) -> Groups:
-    names = mesh.axis_names if axis_name is None else axis_name
-    names = tuple(names) if isinstance(names, tuple | list) else (names,)
+    names = as_axes(mesh.axis_names if axis_name is None else axis_name)
     if not set(names) <= set(mesh.axis_names) or len(set(names)) != len(names):
         raise ValueError(f"axis_name must name some of {mesh.axis_names}, not {axis_name!r}.")
     dimensions = [mesh.axis_names.index(name) for name in names]

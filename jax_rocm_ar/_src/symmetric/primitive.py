@@ -20,7 +20,7 @@ from jax.interpreters import ad, batching, mlir
 from jax_rocm_ar._src import calls, compat, selection
 from jax_rocm_ar._src.errors import CollectiveError
 from jax_rocm_ar._src.ops import lowering
-from jax_rocm_ar._src.ops.placement import Placement, place
+from jax_rocm_ar._src.ops.placement import Placement, place, placed_primitive
 from jax_rocm_ar._src.symmetric.spec import Spec
 
 SUM_ALGORITHMS = ("one_shot_bulk", "two_shot_packets", "two_shot_bulk")
@@ -211,10 +211,7 @@ def _refuse(cure: str, *_: Any, request: Request) -> None:
 @functools.cache
 def _primitive(pinned: bool) -> Primitive:
     """`pinned` is as for the twins."""
-    primitive = Primitive("jra_symmetric")
-    primitive.multiple_results = True
-    if pinned:
-        compat.lower_again_for_other_devices(primitive)
+    primitive = placed_primitive("jra_symmetric", _lower, pinned)
     primitive.def_effectful_abstract_eval(_abstract_eval)
     ad.primitive_jvps[primitive] = functools.partial(
         _refuse, "differentiated. Use lax.stop_gradient on its operand, or a jax.custom_vjp"
@@ -222,5 +219,4 @@ def _primitive(pinned: bool) -> Primitive:
     batching.primitive_batchers[primitive] = functools.partial(
         _refuse, "batched by vmap. Move the whole batch in one call"
     )
-    mlir.register_lowering(primitive, functools.partial(_lower, pinned), cacheable=False)
     return primitive
