@@ -169,6 +169,7 @@ def test_narrow_types_are_reduced_as_xla_does():
     assert_same_when_accelerated(ranks.map(body), ranks.put([*xs, small_integers((3,), "float16")]))
 
 
+@pytest.mark.flax
 def test_a_flax_nnx_model_trains_in_place(mesh, swapped):
     nnx = pytest.importorskip("flax.nnx", reason="needs the extra test-models")
 

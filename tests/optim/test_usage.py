@@ -247,6 +247,7 @@ def test_import_needs_no_optional_library():
     python("-c", code)
 
 
+@pytest.mark.flax
 def test_example_learns_and_resumes_on_other_devices(tmp_path):
     def train(*arguments):
         script = TESTS.parent / "examples" / "train.py"
