@@ -17,11 +17,11 @@ class Mail {
   }
 
   JRA_DEVICE std::byte* To(uint32_t peer) const {
-    return Outbox(channels_.group(), peer, banks_ >> peer, offsetof(Bank, bulk));
+    return Bulk::To(channels_.group(), peer, banks_ >> peer, 0);
   }
 
   JRA_DEVICE std::byte* From(uint32_t peer) const {
-    return Inbox(channels_.group(), peer, banks_ >> peer, offsetof(Bank, bulk));
+    return Bulk::From(channels_.group(), peer, banks_ >> peer, 0);
   }
 
   // Calls `visit(peer, its rank)`. Each rank starts with the one after it, to load all links alike.

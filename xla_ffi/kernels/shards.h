@@ -49,6 +49,19 @@ class ShardAccess {
     });
   }
 
+  // For the host: where a word begins, and how many whole ones lie in a row from there.
+  struct Span {
+    std::byte* address;
+    uint32_t words;
+  };
+
+  JRA_DEVICE Span SpanAt(uint32_t rank, uint32_t index) const {
+    const Place place = Locate(rank, index);
+    if (!IsWhole(place)) return {};
+    return {shards_.base + place.offset,
+            Min(place.left_in_run, shards_.buffer_bytes - place.offset) / Word::kBytes};
+  }
+
  private:
   struct Place {
     uint32_t offset;  // in the buffer

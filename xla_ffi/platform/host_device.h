@@ -202,4 +202,8 @@ const void* Entry() {
   return reinterpret_cast<const void*>(&Run<Kernel>);
 }
 
+inline void Call(const void* entry, const void* arguments) {
+  reinterpret_cast<void (*)(const void*)>(const_cast<void*>(entry))(arguments);
+}
+
 }  // namespace jra::platform

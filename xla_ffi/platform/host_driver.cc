@@ -8,6 +8,7 @@
 #include <stdexcept>
 #include <system_error>
 
+#include "platform/device.h"
 #include "platform/driver.h"
 
 #if defined(__x86_64__)
@@ -97,7 +98,7 @@ void Preload(int, const void*) {}
 
 void Launch(int, Stream, const void* entry, uint32_t, uint32_t, const void* arguments) {
   KeepSubnormals scope;
-  reinterpret_cast<void (*)(const void*)>(const_cast<void*>(entry))(arguments);
+  Call(entry, arguments);
 }
 
 }  // namespace jra::platform

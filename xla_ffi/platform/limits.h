@@ -18,6 +18,8 @@ inline constexpr uint32_t kMaxThreads = 1;
 inline constexpr uint32_t kWaveSize = 1;
 inline constexpr uint32_t kBulkWordBytes = 128;
 inline constexpr uint32_t kBulkRegionBytes = 64 << 10;
+// A core writes fastest to the cache lines that it has just read. See protocol/rounds.h.
+inline constexpr bool kTradesBulkRegions = true;
 #elif defined(JRA_PLATFORM_HIP) || defined(JRA_PLATFORM_CUDA)
 inline constexpr bool kIsGpu = true;
 inline constexpr uint32_t kMaxBlocks = 64;
@@ -29,6 +31,7 @@ inline constexpr uint32_t kWaveSize = 32;
 #endif
 inline constexpr uint32_t kBulkWordBytes = 16;
 inline constexpr uint32_t kBulkRegionBytes = 48 << 10;
+inline constexpr bool kTradesBulkRegions = false;
 #else
 #error "Define JRA_PLATFORM_HOST, JRA_PLATFORM_HIP or JRA_PLATFORM_CUDA"
 #endif

@@ -64,9 +64,24 @@ struct Bulk {
     return uint32_t{offsetof(Bank, bulk)} + index * Word::kBytes;
   }
 
+  // Where a word for `peer` goes, and where one from it lies. A pair that trades regions uses only
+  // those of bank 0, and each writes to the one that it read in the round before. So a thread may
+  // send ahead only to an index that it has received itself.
+  static JRA_DEVICE std::byte* To(const Group& group, uint32_t peer, uint32_t epoch,
+                                  uint32_t index) {
+    if constexpr (!platform::kTradesBulkRegions) return Outbox(group, peer, epoch, Offset(index));
+    return epoch & 1 ? Inbox(group, peer, 0, Offset(index)) : Outbox(group, peer, 0, Offset(index));
+  }
+
+  static JRA_DEVICE std::byte* From(const Group& group, uint32_t peer, uint32_t epoch,
+                                    uint32_t index) {
+    if constexpr (!platform::kTradesBulkRegions) return Inbox(group, peer, epoch, Offset(index));
+    return To(group, peer, NextEpoch(epoch), index);
+  }
+
   static JRA_DEVICE void Store(const Group& group, uint32_t peer, uint32_t epoch, uint32_t index,
                                const Word& word) {
-    platform::StoreData(Outbox(group, peer, epoch, Offset(index)), word);
+    platform::StoreData(To(group, peer, epoch, index), word);
   }
 
   template <typename Fit>
@@ -81,8 +96,7 @@ struct Bulk {
   static JRA_DEVICE void Load(Channels<Fit>& channels, const Group& group, Peers peers,
                               uint32_t index, Word (&words)[Fit::kPeers]) {
     ForEachPeer<Fit>(group, peers, [&](uint32_t peer) JRA_LAMBDA {
-      words[peer] =
-          platform::LoadData<Word>(Inbox(group, peer, channels.epoch(peer), Offset(index)));
+      words[peer] = platform::LoadData<Word>(From(group, peer, channels.epoch(peer), index));
     });
   }
 };

@@ -1,0 +1,62 @@
+// A loop for each combiner, which keeps its values in registers. With the choice inside the loop,
+// as on a GPU, the host's compiler takes every word through the stack three times.
+#if defined(JRA_PLATFORM_HOST)
+
+#include "kernels/stretch.h"
+
+#include <array>
+#include <utility>
+
+#include "kernels/reduce.h"
+
+namespace jra {
+namespace {
+
+// One vector register of each rank's input.
+template <uint32_t kRanks>
+struct Pieces {
+  using Word = jra::Word<32>;
+  static constexpr uint32_t kMaxSize = kRanks;
+
+  JRA_DEVICE uint32_t size() const { return kRanks == 2 ? 2 : stretch.ranks; }
+  JRA_DEVICE Word operator[](uint32_t rank) const {
+    return platform::LoadData<Word>(stretch.inputs[rank] + offset);
+  }
+
+  const Stretch& stretch;
+  size_t offset;
+};
+
+template <Combiner kCombiner, uint32_t kRanks>
+struct Loop {
+  using Arguments = Stretch;
+
+  static JRA_DEVICE void Run(const Stretch& arguments) {
+    const Stretch stretch = arguments;  // As far as the compiler knows, a store could change those.
+    const Reduction reduction = {kCombiner, stretch.reduction.ordering};
+    for (size_t offset = 0; offset < stretch.bytes; offset += Pieces<kRanks>::Word::kBytes) {
+      platform::StoreData(stretch.output + offset,
+                          Reduce(reduction, Pieces<kRanks>{stretch, offset}));
+    }
+  }
+};
+
+template <uint32_t kRanks, size_t... kCombiners>
+auto LoopsOf(std::index_sequence<kCombiners...>) {
+  return std::array{platform::Entry<Loop<Combiner{kCombiners}, kRanks>>()...};
+}
+
+constexpr std::make_index_sequence<static_cast<size_t>(Combiner::kExtreme64) + 1> kEveryCombiner;
+const auto kForTwo = LoopsOf<2>(kEveryCombiner);
+const auto kForAny = LoopsOf<kMaxRanks>(kEveryCombiner);
+
+}  // namespace
+
+void ReduceStretch(const Stretch& stretch) {
+  const auto& loops = stretch.ranks == 2 ? kForTwo : kForAny;
+  platform::Call(loops.at(static_cast<size_t>(stretch.reduction.combiner)), &stretch);
+}
+
+}  // namespace jra
+
+#endif
