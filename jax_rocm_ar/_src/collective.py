@@ -7,7 +7,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-REDUCTIONS = ("psum", "pmax", "pmin", "psum_scatter", "psum_rms_norm")
+ALL_REDUCES = ("psum", "pmax", "pmin")
+REDUCTIONS = (*ALL_REDUCES, "psum_scatter", "psum_rms_norm")
 
 
 def carrier_dtype(op: str, dtype: np.dtype) -> np.dtype:

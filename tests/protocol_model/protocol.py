@@ -32,6 +32,8 @@ class Rules:
     erasure_release: bool = True
     # On CUDA the header's thread releases for the block. On AMD each thread does for itself.
     cuda: bool = False
+    # On the CPU each of a pair writes bulk data to the region that it read in the round before.
+    trades_regions: bool = False
 
 
 @dataclass(frozen=True)
@@ -135,6 +137,8 @@ class Block:
 
     def _address(self, sender: int, owner: int, epoch: int, place: str) -> str:
         bank = epoch & 1 if self.rules.second_bank else 0
+        if self.rules.trades_regions and place.startswith("bulk") and bank:
+            sender, owner, bank = owner, sender, 0
         return f"channel {sender}->{owner}, bank {bank}, {place}"
 
     def _store(self, thread: int, address: str, flag: int, value: str) -> None:

@@ -56,11 +56,13 @@ each_first_epoch = pytest.mark.parametrize("first_epoch", EPOCHS)
 each_vendor = pytest.mark.parametrize("cuda", [False, True], ids=["amd", "cuda"])
 
 
-@each_vendor
+@pytest.mark.parametrize(
+    "rules", [{}, {"cuda": True}, {"trades_regions": True}], ids=["amd", "cuda", "cpu"]
+)
 @each_first_epoch
-def test_any_call_may_follow_any_other(first_epoch, cuda):
+def test_any_call_may_follow_any_other(first_epoch, rules):
     for first, second in itertools.product(KINDS, repeat=2):
-        explore([first, second, first], first_epoch, cuda=cuda)
+        explore([first, second, first], first_epoch, **rules)
 
 
 @each_first_epoch
@@ -73,9 +75,10 @@ def test_three_ranks_across_the_wrap(calls):
     explore(calls, first_epoch=LAST_EPOCH)
 
 
+@pytest.mark.parametrize("trades_regions", [False, True], ids=["gpu", "cpu"])
 @each_first_epoch
-def test_overlapping_groups(first_epoch):
-    explore(OVERLAPPING_GROUPS, first_epoch)
+def test_overlapping_groups(first_epoch, trades_regions):
+    explore(OVERLAPPING_GROUPS, first_epoch, trades_regions=trades_regions)
 
 
 def assert_needed(fault, calls, first_epoch=FIRST_EPOCH, cuda=False, **change):
@@ -104,6 +107,12 @@ def test_without_the_closing_barrier_a_header_frees_a_bank_that_is_being_read():
 
 def test_sending_ahead_before_receiving_overwrites_the_round_before():
     assert_needed(Deadlock, [LONG_PACKETS, TWO_SHOT_PACKETS], receive_before_send_ahead=False)
+
+
+def test_sending_ahead_before_receiving_overwrites_a_traded_region():
+    explore([TWO_SHOT_BULK], receive_before_send_ahead=False)
+    with pytest.raises(WrongValue):
+        explore([TWO_SHOT_BULK], receive_before_send_ahead=False, trades_regions=True)
 
 
 @pytest.mark.parametrize(

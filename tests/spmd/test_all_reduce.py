@@ -2,6 +2,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax import lax
 from support import (
     SUMMED_DTYPES,
     assert_on_every_rank,
@@ -52,6 +53,34 @@ def test_equals_lax_on_any_view_and_pytree(ranks, check_vma):
 
     x = small_integers((ranks.count, 5, 13))
     ranks.assert_like_lax(body, x, x > 7, check_vma=check_vma)
+
+
+@pytest.mark.parametrize("algorithm", jra.algorithms("psum"))
+def test_operand_that_is_still_needed_keeps_its_value(some_ranks, algorithm):
+    """On the CPU the result overwrites the operand, or XLA's copy of it."""
+
+    def body(library, x):
+        def reduced(op, value):
+            return with_algorithm(algorithm, getattr(library, op), value, "x")
+
+        def step(_, carry):
+            newer, older = carry
+            return reduced("psum", newer) - older, newer
+
+        y = x + 1
+        beside_lax = lax.psum(y, "x"), reduced("pmax", y), reduced("pmin", y), y
+        constant = reduced("psum", jnp.arange(300.0))
+        return reduced("psum", x), x, beside_lax, constant, lax.fori_loop(0, 3, step, (x, y))
+
+    x = small_integers((some_ranks.count, 20001))
+    some_ranks.assert_like_lax(body, x, check_vma=False, only_kernels=False)
+
+
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="only the CPU's are in place")
+def test_operand_that_is_not_needed_again_takes_no_memory(some_ranks):
+    x = small_integers((some_ranks.count, 1 << 15))
+    compiled = some_ranks.compile(lambda x: jra.psum(3 * x, "x"), x)
+    assert compiled.memory_analysis().temp_size_in_bytes < x[0].nbytes / 10
 
 
 def test_sum_of_a_python_number_stays_a_python_number(some_ranks):

@@ -12,8 +12,7 @@ from typing import Any
 from jax_rocm_ar._src import native
 from jax_rocm_ar._src.compiler import hlo
 
-# A gate's result aliases its operand, and XLA copies an operand that is still needed elsewhere.
-_CHEAP_TO_COPY = 64
+_SMALL_BYTES = 64
 
 
 def _gate(editor: hlo.Editor, shape: Any, operands: list[Any]) -> Any:
@@ -33,10 +32,11 @@ def _hold_back(editor: hlo.Editor, instruction: Any, token: Any) -> None:
         operands = operands[:1]  # The others may go unread.
     leaves = [leaf for operand in operands for leaf in editor.leaves(operand)]
     sizes = [hlo.byte_size(leaf.shape) for leaf in leaves]
-    bound = max(_CHEAP_TO_COPY, min(filter(None, sizes), default=0))
+    bound = max(_SMALL_BYTES, min(filter(None, sizes), default=0))
     for index, (leaf, size) in enumerate(zip(leaves, sizes, strict=True)):
         if 0 < size <= bound:
             leaves[index] = _gate(editor, leaf.shape, [leaf, token])
+            # XLA has placed its copies by now, so only a no-op may still be given an alias.
             leaves[index].output_operand_aliasing.add(operand_index=0)
     remaining = iter(leaves)
     for index, operand in enumerate(operands):

@@ -14,7 +14,7 @@ from jax.extend.mlir.dialects import stablehlo
 from jax.interpreters import mlir
 
 from jax_rocm_ar._src import calls, compat, options, selection
-from jax_rocm_ar._src.collective import REDUCTIONS, Collective
+from jax_rocm_ar._src.collective import ALL_REDUCES, REDUCTIONS, Collective
 from jax_rocm_ar._src.errors import CollectiveError
 from jax_rocm_ar._src.explain import fallback_label
 from jax_rocm_ar._src.ops.placement import KernelCall, place
@@ -102,15 +102,17 @@ def _with_dtype(tensor: ir.Type, dtype: np.dtype) -> ir.Type:
 def _emit_on_carrier(
     call: KernelCall, collective: Collective, x: ir.Value, result: ir.Type
 ) -> ir.Value:
+    # In place, it takes half as much of a core's cache. XLA copies an operand that is still needed.
+    aliases = {0: 0} if call.platform == "cpu" and collective.op in ALL_REDUCES else None
     if collective.carrier == collective.dtype:
-        return call.emit([x], [result])[0]
+        return call.emit([x], [result], aliases)[0]
     # Data that is only moved goes by its bits, which a conversion of a small float might change.
     bits = collective.dtype
     if collective.op not in REDUCTIONS and jax.numpy.issubdtype(bits, jax.numpy.floating):
         bits = np.dtype(jax.numpy.uint4)
     x = stablehlo.bitcast_convert(_with_dtype(x.type, bits), x)
     x = stablehlo.convert(_with_dtype(x.type, collective.carrier), x)
-    (y,) = call.emit([x], [_with_dtype(result, collective.carrier)])
+    (y,) = call.emit([x], [_with_dtype(result, collective.carrier)], aliases)
     return stablehlo.bitcast_convert(result, stablehlo.convert(_with_dtype(result, bits), y))
 
 
@@ -140,10 +142,7 @@ def lower_twin(
     try:
         if named != axes:
             raise Unsuitable("it also reduces over an axis of vmap")
-        if (
-            collective.op not in ("psum", "pmax", "pmin")
-            and len(set(map(len, collective.groups))) > 1
-        ):
+        if collective.op not in ALL_REDUCES and len(set(map(len, collective.groups))) > 1:
             raise Unsuitable("its groups differ in size")
         call = plan_call(ctx, collective, axes, origin, pinned)
     except Unsuitable as reason:

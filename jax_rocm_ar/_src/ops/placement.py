@@ -51,6 +51,7 @@ def _next_call_number(module: ir.Module) -> int:
 class KernelCall:
     """A call that our kernels will take."""
 
+    platform: str
     target: str
     attributes: calls.Attributes
 
@@ -121,7 +122,8 @@ class Placement:
             site=(program, line, _next_call_number(self.module)),
             partitions=self.ids if self.may_move else (),
         )
-        return KernelCall(native.backend(self.topology.platform).target_prefix + op, attributes)
+        platform = self.topology.platform
+        return KernelCall(platform, native.backend(platform).target_prefix + op, attributes)
 
 
 def place(ctx: mlir.LoweringRuleContext, pinned: bool) -> Placement:
