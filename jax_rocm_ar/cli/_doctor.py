@@ -203,7 +203,7 @@ def _run_check(name: str, arguments: argparse.Namespace) -> tuple[list[Finding],
 
 
 def run(arguments: argparse.Namespace) -> int:
-    _ranks.request_cpu_devices(arguments)
+    _ranks.request_cpu_devices(arguments, spare_threads=True)
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # The IPC check needs room.
     report = []
     for name in _CHECKS:

@@ -23,13 +23,17 @@ _BY_RANK = PartitionSpec(AXIS)
 _exchanges: list[Exchange] = []
 
 
-def request_cpu_devices(arguments: argparse.Namespace) -> None:
-    """Has no effect on GPUs, or once JAX has started."""
+def request_cpu_devices(arguments: argparse.Namespace, *, spare_threads: bool = False) -> None:
+    """Has no effect on GPUs, or once JAX has started.
+
+    Without `spare_threads`, XLA's CPU runtime can deadlock on a queue of over 32 programs. What
+    measures speed keeps its queue short instead, since users have no such threads by default.
+    """
     chosen = jax.config.values["jax_num_cpu_devices"]
     if arguments.devices or (chosen < 0 and "device_count" not in os.environ.get("XLA_FLAGS", "")):
         count = arguments.devices or arguments.cpu_devices
-        # With fewer threads, XLA's CPU runtime can deadlock on a long queue of programs.
-        os.environ.setdefault("PJRT_NPROC", str(max(2 * count, os.cpu_count() or 1)))
+        if spare_threads:
+            os.environ.setdefault("PJRT_NPROC", str(max(2 * count, os.cpu_count() or 1)))
         with contextlib.suppress(RuntimeError):
             jax.config.update("jax_num_cpu_devices", count)
 

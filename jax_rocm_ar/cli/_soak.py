@@ -18,7 +18,7 @@ from jax import lax
 import jax_rocm_ar as jra
 from jax_rocm_ar.cli import _arguments
 from jax_rocm_ar.cli._cases import Case
-from jax_rocm_ar.cli._ranks import AXIS, Ranks, local_rows
+from jax_rocm_ar.cli._ranks import AXIS, Ranks, local_rows, request_cpu_devices
 
 _CASES_PER_PROGRAM = 8
 _DELAYS_PER_RUN = 4
@@ -84,6 +84,7 @@ def _run_once(
 
 
 def run(arguments: argparse.Namespace) -> int:
+    request_cpu_devices(arguments, spare_threads=True)
     ranks = Ranks(arguments)
     ranks.require_kernels(ranks.count)
     group_sizes = ranks.group_sizes()
