@@ -67,19 +67,22 @@ class Chunk {
   // kForward sends it to every peer in the next round.
   template <bool kForward = false>
   JRA_DEVICE bool ReduceAll(const Reduction& reduction) {
-    if constexpr (!platform::kIsGpu && !Transport::kPolled) {
-      if (Transport::AwaitPeers(channels_)) ReduceStretches<kForward>(reduction);
+#if defined(JRA_PLATFORM_HOST)
+    if constexpr (!Transport::kPolled) {
+      if (Transport::AwaitPeers(channels_)) {
+        ReduceStretches<kForward>(channels_, buffers_, first_, count_, reduction);
+      }
       return channels_.EndRound();
-    } else {
-      return Receive<true>(
-          AllPeers{}, [&](auto& round, const Row& row, uint32_t index, auto write) JRA_LAMBDA {
-            const Group& group = round.group();
-            const Word result = Reduce(platform::Reread(reduction),
-                                       InRankOrder(row, group.rank, Fit::PeerCount(group)));
-            if constexpr (kForward) round.SendAhead(index, result);
-            write(group.rank, result);
-          });
     }
+#endif
+    return Receive<true>(
+        AllPeers{}, [&](auto& round, const Row& row, uint32_t index, auto write) JRA_LAMBDA {
+          const Group& group = round.group();
+          const Word result = Reduce(platform::Reread(reduction),
+                                     InRankOrder(row, group.rank, Fit::PeerCount(group)));
+          if constexpr (kForward) round.SendAhead(index, result);
+          write(group.rank, result);
+        });
   }
 
   // Puts what one peer sent into the output. With no peer, that is this rank's input or zeros.
@@ -118,35 +121,6 @@ class Chunk {
           });
     }
     return channels_.EndRound();
-  }
-
-  // The host reduces words where they lie. One that is not whole in a buffer goes by way of `word`.
-  template <bool kForward>
-  JRA_DEVICE void ReduceStretches(const Reduction& reduction) {
-    Round<Transport, Fit> round(channels_);
-    const Group& group = round.group();
-    const auto input = buffers_.Input();
-    const auto output = buffers_.Output();
-    Stretch stretch = {.ranks = group.size, .reduction = reduction};
-    for (uint32_t index = 0; index < count_;) {
-      const auto from = input.SpanAt(group.rank, first_ + index);
-      const auto to = output.SpanAt(group.rank, first_ + index);
-      const uint32_t whole = Min(count_ - index, Min(from.words, to.words));
-      Word word;
-      if (!whole) word = input.Load(group.rank, first_ + index);
-      stretch.inputs[group.rank] = whole ? from.address : reinterpret_cast<std::byte*>(&word);
-      stretch.output = whole ? to.address : reinterpret_cast<std::byte*>(&word);
-      stretch.bytes = (whole ? whole : 1) * Word::kBytes;
-      ForEachPeer<Fit>(group, AllPeers{}, [&](uint32_t peer) JRA_LAMBDA {
-        stretch.inputs[RankOf(group, peer)] =
-            Transport::From(group, peer, channels_.epoch(peer), index);
-      });
-      ReduceStretch(stretch);
-      if (!whole) output.Store(group.rank, first_ + index, word);
-      for (uint32_t offset = 0; offset < stretch.bytes; offset += Word::kBytes, ++index) {
-        if (kForward) round.SendAhead(index, platform::LoadData<Word>(stretch.output + offset));
-      }
-    }
   }
 
   template <uint32_t kBatch, typename Item, typename Load, typename Use>

@@ -1,7 +1,9 @@
-// The host's reduction of whole words that lie one after the other in every rank's input.
+// How the host reduces bulk data: where it lies, a stretch of whole words at a time.
 #pragma once
+#if defined(JRA_PLATFORM_HOST)
 
-#include "kernels/arguments.h"
+#include "kernels/shards.h"
+#include "protocol/rounds.h"
 
 namespace jra {
 
@@ -15,4 +17,37 @@ struct Stretch {
 
 void ReduceStretch(const Stretch& stretch);
 
+// The work of Chunk::ReduceAll, between the headers and the end of the round.
+template <bool kForward, typename Fit, typename Buffers>
+JRA_DEVICE void ReduceStretches(Channels<Fit>& channels, Buffers buffers, uint32_t first,
+                                uint32_t count, const Reduction& reduction) {
+  using Word = Bulk::Word;
+  Round<Bulk, Fit> round(channels);
+  const Group& group = round.group();
+  const auto input = buffers.Input();
+  const auto output = buffers.Output();
+  Stretch stretch = {.ranks = group.size, .reduction = reduction};
+  for (uint32_t index = 0; index < count;) {
+    const auto from = input.SpanAt(group.rank, first + index);
+    const auto to = output.SpanAt(group.rank, first + index);
+    const uint32_t whole = Min(count - index, Min(from.words, to.words));
+    Word ragged;  // stands in for a word that is not whole in both buffers
+    if (!whole) ragged = input.Load(group.rank, first + index);
+    stretch.inputs[group.rank] = whole ? from.address : reinterpret_cast<std::byte*>(&ragged);
+    stretch.output = whole ? to.address : reinterpret_cast<std::byte*>(&ragged);
+    stretch.bytes = (whole ? whole : 1) * Word::kBytes;
+    ForEachPeer<Fit>(group, AllPeers{}, [&](uint32_t peer) JRA_LAMBDA {
+      stretch.inputs[RankOf(group, peer)] = Bulk::From(group, peer, channels.epoch(peer), index);
+    });
+    ReduceStretch(stretch);
+    if (!whole) output.Store(group.rank, first + index, ragged);
+    for (uint32_t offset = 0; offset < stretch.bytes; offset += Word::kBytes, ++index) {
+      if constexpr (kForward)
+        round.SendAhead(index, platform::LoadData<Word>(stretch.output + offset));
+    }
+  }
+}
+
 }  // namespace jra
+
+#endif
