@@ -2,6 +2,7 @@
 
 import functools
 import shutil
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -159,8 +160,26 @@ def test_checkpoints_that_do_not_fit_are_refused(tmp_path, saved):
     with pytest.raises(ValueError, match="not written by jax_rocm_ar"):
         restore(tmp_path, params, step=3)
     shutil.rmtree(tmp_path / "1" / "default" / "d")
-    with pytest.raises(ValueError, match=r"Step 1 of .* is damaged"):
+    with pytest.raises(ValueError, match=r"(?s)Step 1 of .* is damaged.*Pass one of \[2, 3\]"):
         restore(tmp_path, params, step=1)
+
+
+def test_folder_of_one_step_is_not_taken_for_an_empty_one(tmp_path, saved):
+    optimizer, _, params = saved
+    with pytest.raises(ValueError, match=r"is a single step\. Pass the folder above"):
+        optimizer.restore(tmp_path / "1", params)
+
+
+def test_changed_bit_in_the_weights_is_noticed(tmp_path):
+    optimizer, mesh = distributed_adam(0.1, "x"), first(2).mesh
+    params = np.random.default_rng(0).normal(size=6000).astype(np.float32)
+    optimizer.save(tmp_path, 1, optimizer.init(params, mesh=mesh), params)
+    largest = max(filter(Path.is_file, tmp_path.rglob("*")), key=lambda file: file.stat().st_size)
+    data = bytearray(largest.read_bytes())
+    data[len(data) // 3] ^= 0x10
+    largest.write_bytes(data)
+    with pytest.raises(ValueError, match=r"(?s)Step 1 of .* is damaged.*it is the only step"):
+        optimizer.restore(tmp_path, params, mesh=mesh)
 
 
 def test_bare_array_is_stored_and_clashing_names_are_refused(tmp_path):

@@ -6,8 +6,10 @@ Every later release must read every format that a release has written.
 import collections
 import numbers
 import os
+import zlib
 from typing import Any
 
+import jax
 import numpy as np
 import orbax.checkpoint as ocp
 from etils import epath
@@ -33,6 +35,14 @@ def _stored_shapes(layout: Layout) -> dict[str, tuple[int, ...]]:
     return {leaf.name: leaf.shape for leaf in layout.leaves if leaf.size}
 
 
+def _checksum(tree: dict[str, Any]) -> int:
+    """Orbax notices a file that is missing or cut short, but not changed bits in an array."""
+    total = 0
+    for array in jax.tree.leaves(tree):
+        total = zlib.crc32(np.ascontiguousarray(array).data, total)
+    return total
+
+
 def save(directory: Any, step: int, snapshot: Snapshot, layout: Layout) -> None:
     if not isinstance(step, numbers.Integral) or step < 0:
         raise ValueError(f"step must be a whole number, 0 or more, not {step!r}.")
@@ -51,6 +61,7 @@ def save(directory: Any, step: int, snapshot: Snapshot, layout: Layout) -> None:
     }
     if snapshot.accumulated is not None:
         tree["accumulated"] = named(snapshot.accumulated)
+    tree["checksum"] = np.asarray(_checksum(tree), np.uint32)
     options = ocp.CheckpointManagerOptions(enable_async_checkpointing=False)
     with ocp.CheckpointManager(_path(directory), options=options) as manager:
         if step in manager.all_steps():
@@ -58,9 +69,22 @@ def save(directory: Any, step: int, snapshot: Snapshot, layout: Layout) -> None:
         manager.save(int(step), args=ocp.args.PyTreeSave(tree), force=True)
 
 
+def _steps(path: Any) -> list[int]:
+    return sorted(ocp.utils.checkpoint_steps(path)) if path.is_dir() else []
+
+
+def _damaged(directory: Any, step: int, cause: object) -> ValueError:
+    """A caller that starts afresh when there is no checkpoint must not take this for none."""
+    others = [other for other in _steps(_path(directory)) if other != step]
+    cure = f"Pass one of {others} as step=..." if others else "Copy it again; it is the only step."
+    return ValueError(f"Step {step} of {directory} is damaged, or not one of ours: {cause}. {cure}")
+
+
 def _read(directory: Any, step: int | None) -> tuple[dict[str, Any], int]:
     path = _path(directory)
-    steps = sorted(ocp.utils.checkpoint_steps(path)) if path.is_dir() else []
+    steps = _steps(path)
+    if (path / "_CHECKPOINT_METADATA").exists():
+        raise ValueError(f"{directory} is a single step. Pass the folder above it, and step=...")
     if not steps:
         raise FileNotFoundError(f"{directory} holds no checkpoint.")
     if step is not None and step not in steps:
@@ -72,11 +96,7 @@ def _read(directory: Any, step: int | None) -> tuple[dict[str, Any], int]:
         ) as manager:
             return manager.restore(step, args=ocp.args.PyTreeRestore()), step
     except (FileNotFoundError, KeyError, ValueError) as error:
-        # A caller that starts afresh when there is no checkpoint must not take this for none.
-        raise ValueError(
-            f"Step {step} of {directory} is damaged, or not one of ours. Pass another of {steps} "
-            f"as step=... ({error})"
-        ) from error
+        raise _damaged(directory, step, error) from error
 
 
 def restore(directory: Any, step: int | None, layout: Layout) -> tuple[Snapshot, int]:
@@ -91,6 +111,8 @@ def restore(directory: Any, step: int | None, layout: Layout) -> tuple[Snapshot,
             f"{directory} has format {version}, and this release reads up to {FORMAT}. "
             "Upgrade jax_rocm_ar."
         )
+    if tree.pop("checksum", None) != _checksum(tree):
+        raise _damaged(directory, step, "its arrays do not match their checksum")
     wanted = _stored_shapes(layout)
     stored = {name: np.shape(array) for name, array in tree["params"].items()}
     for name in sorted(wanted.keys() | stored.keys()):
