@@ -35,16 +35,19 @@ JRA_DEVICE void ReduceStretches(Channels<Fit>& channels, Buffers buffers, uint32
     if (!whole) ragged = input.Load(group.rank, first + index);
     stretch.inputs[group.rank] = whole ? from.address : reinterpret_cast<std::byte*>(&ragged);
     stretch.output = whole ? to.address : reinterpret_cast<std::byte*>(&ragged);
-    stretch.bytes = (whole ? whole : 1) * Word::kBytes;
+    const uint32_t words = whole ? whole : 1;
+    stretch.bytes = words * Word::kBytes;
     ForEachPeer<Fit>(group, AllPeers{}, [&](uint32_t peer) JRA_LAMBDA {
       stretch.inputs[RankOf(group, peer)] = Bulk::From(group, peer, channels.epoch(peer), index);
     });
     ReduceStretch(stretch);
     if (!whole) output.Store(group.rank, first + index, ragged);
-    for (uint32_t offset = 0; offset < stretch.bytes; offset += Word::kBytes, ++index) {
-      if constexpr (kForward)
-        round.SendAhead(index, platform::LoadData<Word>(stretch.output + offset));
+    if constexpr (kForward) {
+      for (uint32_t i = 0; i < words; ++i) {
+        round.SendAhead(index + i, platform::LoadData<Word>(stretch.output + i * Word::kBytes));
+      }
     }
+    index += words;
   }
 }
 
