@@ -132,21 +132,6 @@ ffi::Error ExecuteBlocking(int32_t ordinal, ffi::RemainingArgs operands, ffi::Re
   });
 }
 
-}  // namespace
-}  // namespace jra
-
-XLA_FFI_REGISTER_STRUCT_ATTR_DECODING(jra::Attributes,
-                                      xla::ffi::StructMember<std::string_view>("choice"),
-                                      xla::ffi::StructMember<std::string_view>("description"),
-                                      xla::ffi::StructMember<jra::Integers>("groups"),
-                                      xla::ffi::StructMember<std::string_view>("kernel"),
-                                      xla::ffi::StructMember<jra::Integers>("pairs"),
-                                      xla::ffi::StructMember<jra::Integers>("partitions"),
-                                      xla::ffi::StructMember<jra::Integers>("plan"));
-
-namespace jra {
-namespace {
-
 constexpr auto kStaysInGraphs = ffi::Traits::kCmdBufferCompatible;
 
 XLA_FFI_DEFINE_HANDLER(kInstantiate, Instantiate, ffi::Ffi::BindInstantiate().Attrs<Attributes>());

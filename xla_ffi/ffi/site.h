@@ -1,9 +1,9 @@
-// One device's part in one of our FFI calls. jax_rocm_ar/_src/calls.py writes the attributes.
+// One device's part in one of our FFI calls.
 #pragma once
 
 #include <span>
-#include <string_view>
 
+#include "ffi/attributes.h"
 #include "kernels/arguments.h"
 #include "runtime/runtime.h"
 #include "xla/ffi/api/ffi.h"
@@ -12,18 +12,6 @@ namespace jra {
 
 // Changes whenever the attributes' meaning does, so that an old compiled program is refused.
 inline constexpr int64_t kCallFormat = 2;
-
-using Integers = xla::ffi::Span<const int64_t>;
-
-struct Attributes {
-  std::string_view choice;  // the algorithm and its reason, for `explain`
-  std::string_view description;
-  Integers groups;  // each group's size, then its devices' ids
-  std::string_view kernel;
-  Integers pairs;       // of a permute: source and target ids
-  Integers partitions;  // of an exported program: each partition's device id
-  Integers plan;        // one array, because XLA decodes each attribute in every call
-};
 
 enum class Family : int64_t { kCollective, kSymmetric, kOptimizer };
 

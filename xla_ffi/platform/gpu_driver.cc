@@ -7,6 +7,10 @@
 #include "platform/driver.h"
 #include "platform/vendor.h"
 
+#if defined(JRA_PLATFORM_CUDA)
+#include "platform/cuda_launch.h"
+#endif
+
 namespace jra::platform {
 namespace {
 
@@ -165,10 +169,13 @@ void Preload(int device, const void* entry) {
 
 void Launch(int device, Stream stream, const void* entry, uint32_t blocks, uint32_t threads,
             const void* arguments) {
-  OnDevice scope(device);
+  const auto gpu_stream = static_cast<GpuStream>(stream);
   void* parameters[] = {const_cast<void*>(arguments)};
-  JRA_GPU_CALL(LaunchKernel, entry, dim3(blocks), dim3(threads), parameters, 0,
-               static_cast<GpuStream>(stream));
+#if defined(JRA_PLATFORM_CUDA)
+  if (vendor::LaunchOnCurrentDevice(device, gpu_stream, entry, blocks, threads, parameters)) return;
+#endif
+  OnDevice scope(device);
+  JRA_GPU_CALL(LaunchKernel, entry, dim3(blocks), dim3(threads), parameters, 0, gpu_stream);
 }
 
 }  // namespace jra::platform
