@@ -7,6 +7,7 @@
 #include <cstdio>
 #include <cstdlib>
 #include <map>
+#include <tuple>
 
 #include "peers.h"
 #include "platform/vendor.h"
@@ -92,26 +93,29 @@ class Bench {
                                                          problem.inputs[rank], problem.bytes,
                                                          cudaMemcpyDeviceToDevice, stream);
                                           }}};
-    const auto add = [&](const char* family, const jra::Call& call) {
+    const auto add = [&](const char* family, const char* algorithm, const jra::Call& call) {
       const auto launch = [=, this](int rank, cudaStream_t stream) {
         jra::LaunchCollective(
             ranks_.device(rank), stream, ranks_.GroupOf(rank, Ranks::First(problem.ranks), 1), call,
             {{inputs_[rank].get(), problem.bytes}}, {{outputs_[rank].get(), problem.bytes}});
       };
-      std::string shape =
-          std::string(call.kernel.name.substr(0, 9)) + (call.bulk ? "bulk" : "packets");
+      std::string shape = algorithm;
       if (call.min_block_words) shape.append(" ").append(std::to_string(call.min_block_words));
       candidates.push_back({family, shape, launch});
     };
-    for (const char* name : {"one_shot_all_reduce", "two_shot_all_reduce"}) {
-      for (const bool bulk : {false, true}) {
-        if (!bulk && problem.bytes > 1 << 20) continue;
-        const uint32_t blocks = units_ / problem.ranks;
-        const jra::Call call = {jra::FindKernel(name), bulk, blocks, 0, {jra::Combiner::kSumBf16}};
-        add("ours", call);
-        for (const uint32_t words : {32, 64, 128, 256, 480}) {
-          if (all_) add("ours, other grids", {call.kernel, bulk, blocks, words, call.reduction});
-        }
+    for (const auto& [algorithm, kernel, bulk] :
+         {std::tuple("one_shot_packets", "one_shot_all_reduce", false),
+          std::tuple("two_shot_packets", "two_shot_all_reduce", false),
+          std::tuple("one_shot_bulk", "one_shot_all_reduce", true),
+          std::tuple("two_shot_bulk", "two_shot_all_reduce", true),
+          std::tuple("two_shot_pull", "pulled_all_reduce", true)}) {
+      if (!bulk && problem.bytes > 1 << 20) continue;
+      const uint32_t blocks = units_ / problem.ranks;
+      const jra::Call call = {jra::FindKernel(kernel), bulk, blocks, 0, {jra::Combiner::kSumBf16}};
+      add("ours", algorithm, call);
+      for (const uint32_t words : {32, 64, 128, 256, 480}) {
+        if (all_)
+          add("ours, other grids", algorithm, {call.kernel, bulk, blocks, words, call.reduction});
       }
     }
     return candidates;

@@ -29,6 +29,11 @@ def unfused(x, residual, weight):
     return (wide * factor * weight).astype(x.dtype), total
 
 
+def psum_alone(x, residual, weight):
+    """The floor."""
+    return jra.psum(x, AXIS), residual
+
+
 def chain(ranks, step, algorithm, arrays, steps=STEPS):
     def body(x, residual, weight):
         for _ in range(steps):
@@ -50,7 +55,7 @@ def measure(ranks, tokens, hidden, algorithms):
     )
     results = (local_rows(chain(ranks, f, "auto", arrays, 1)(*arrays)) for f in (fused, unfused))
     np.testing.assert_allclose(*(r.astype(np.float32) for r in results), rtol=0.02, atol=0.02)
-    programs = [chain(ranks, unfused, "auto", arrays)]
+    programs = [chain(ranks, step, "auto", arrays) for step in (psum_alone, unfused)]
     programs += [chain(ranks, fused, algorithm, arrays) for algorithm in algorithms]
     return [1e6 * seconds / STEPS for seconds in median_seconds(ranks, programs, *arrays)]
 
@@ -66,13 +71,13 @@ def main():
     ranks = Ranks(arguments)
     ranks.console.print(f"{ranks.describe()}, bfloat16, microseconds per step")
     for hidden, tokens in itertools.product(arguments.hidden, arguments.tokens):
-        apart, *times = measure(ranks, tokens, hidden, arguments.algorithms)
+        floor, apart, *times = measure(ranks, tokens, hidden, arguments.algorithms)
         figures = (
             f"{name} {time:.1f} ({apart / time:.2f}x)"
             for name, time in zip(arguments.algorithms, times, strict=True)
         )
-        line = f"{tokens:3} x {hidden}: unfused {apart:.1f}, fused: {', '.join(figures)}"
-        ranks.console.print(line, soft_wrap=True)
+        line = f"{tokens:3} x {hidden}: psum alone {floor:.1f}, unfused {apart:.1f}, fused:"
+        ranks.console.print(line, ", ".join(figures), soft_wrap=True)
 
 
 if __name__ == "__main__":

@@ -183,3 +183,9 @@ def shares_gpu(processes):
 def launch(processes, *args, **options):
     sharing = ["--share-gpu"] * shares_gpu(processes)
     return python("-m", "jax_rocm_ar", "launch", "-n", processes, *sharing, *args, **options)
+
+
+def round_bytes(extension, algorithm):
+    """How much one block moves to one peer in a round."""
+    kind = algorithm.rpartition("_")[2].removesuffix("s")
+    return getattr(extension, f"{kind.upper()}_ROUND_BYTES")

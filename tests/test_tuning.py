@@ -48,6 +48,19 @@ def test_init_finds_what_tune_wrote_even_over_a_damaged_table(restarted, monkeyp
     assert "the tuned table" in chosen("all_gather", 64)[0].reason
 
 
+@on_cpu
+def test_norm_pushes_where_the_table_has_psum_pull(restarted, monkeypatch, tmp_path):
+    rule = thresholds.Rule(((0, "two_shot_pull"),), 1024)
+    tuning.write(tmp_path / "table.json", CPU, {"psum": {2: rule}})
+    monkeypatch.setenv(tuning.VARIABLE, str(tmp_path / "table.json"))
+    jra.shutdown()
+    jra.init()
+    ranks = Ranks(jax.devices()[:2])
+    norm = ranks.map(lambda x: jra.psum_rms_norm(x, "x", residual=x, weight=x))
+    assert chosen("psum", 64)[0].algorithm == "two_shot_pull"
+    assert jra.explain(norm, ranks.put(np.ones((2, 16), "f4")))[0].algorithm == "two_shot_bulk"
+
+
 def test_rule_follows_the_fastest_algorithm_until_lax_wins():
     times = {
         100: {"packets": 1.0, "bulk": 2.0, "jax.lax": 9.0},

@@ -115,10 +115,11 @@ def _signed(value: int) -> int:
 def launch_of(collective: Collective, choice: Choice, norm: tuple[int, ...] = ()) -> Launch:
     """`collective` is on global device ids. `norm` comes from `norm_plan`."""
     shots, _, transport = choice.algorithm.rpartition("_")
+    prefix = "pulled" if transport == "pull" else shots
     dtype = scalar_dtype(collective.carrier)
     reduction = reduction_of(collective.op, dtype) if collective.op in REDUCTIONS else Reduction()
     plan = (
-        transport == "bulk",
+        transport != "packets",
         choice.max_blocks,
         collective.run_bytes(collective.split_dimension),
         collective.run_bytes(collective.concat_dimension),
@@ -126,7 +127,7 @@ def launch_of(collective: Collective, choice: Choice, norm: tuple[int, ...] = ()
         *reduction,
         *(norm or (0,) * 5),
     )
-    kernel = "_".join(filter(None, (shots, _KERNELS.get(collective.op, "all_reduce"))))
+    kernel = "_".join(filter(None, (prefix, _KERNELS.get(collective.op, "all_reduce"))))
     return Launch(
         Family.COLLECTIVE,
         kernel,

@@ -7,10 +7,12 @@ from contextlib import contextmanager
 
 import jax
 
-_ALL_REDUCE = ("one_shot_packets", "two_shot_packets", "one_shot_bulk", "two_shot_bulk")
+_PUSHED = ("one_shot_packets", "two_shot_packets", "one_shot_bulk", "two_shot_bulk")
+_ALL_REDUCE = (*_PUSHED, "two_shot_pull")
 _ONE_HOP = ("packets", "bulk")
 ALGORITHMS = {
-    **dict.fromkeys(("psum", "pmean", "pmax", "pmin", "psum_rms_norm"), _ALL_REDUCE),
+    **dict.fromkeys(("psum", "pmean", "pmax", "pmin"), _ALL_REDUCE),
+    "psum_rms_norm": _PUSHED,
     **dict.fromkeys(("all_gather", "psum_scatter", "all_to_all", "ppermute"), _ONE_HOP),
 }
 

@@ -45,4 +45,8 @@ def built_in(link: str) -> Table:
 def find_rule(table: Table, op: str, ranks: int) -> Rule | None:
     """The rule for the smallest group that is at least as large."""
     rules = table.get(_LIKE.get(op, op), {})
-    return rules.get(min((size for size in rules if size >= ranks), default=0))
+    rule = rules.get(min((size for size in rules if size >= ranks), default=0))
+    if rule and op == "psum_rms_norm":  # It has no kernel that pulls.
+        steps = tuple((start, name.replace("_pull", "_bulk")) for start, name in rule.steps)
+        return Rule(steps, rule.limit)
+    return rule

@@ -15,6 +15,7 @@ from support import (
     random_bits,
     random_values,
     rank_order_sum,
+    round_bytes,
 )
 
 import jax_rocm_ar as jra
@@ -46,7 +47,7 @@ class Case:
 
     @property
     def kernel(self):
-        *shots, transport = self.algorithm.title().split("_")
+        *shots, transport = self.algorithm.title().replace("Pull", "Pulled").split("_")
         fit = f"Exactly {self.ranks}" if self.ranks in (2, 4, 8) and not self.ragged else "AnyCall"
         return f"{''.join(shots)}{KERNELS[self.op]} {transport} {fit}"
 
@@ -173,15 +174,13 @@ def _extreme(x, largest):
 
 def lengthened(hip, case):
     """Long enough that each of two blocks takes two whole rounds and part of a third."""
-    round_bytes = getattr(
-        hip.extension, "BULK_ROUND_BYTES" if "bulk" in case.algorithm else "PACKET_ROUND_BYTES"
-    )
+    one_round = round_bytes(hip.extension, case.algorithm)
     row_bytes = case.shard[1] * np.dtype(case.dtype).itemsize
     if isinstance(case, NormCase):  # Two long rows, and two-shot cuts each into a slice per rank.
         slices = case.ranks if case.algorithm.startswith("two_shot") else 1
-        repeats = math.ceil(2.1 * round_bytes * slices / row_bytes) | 1
+        repeats = math.ceil(2.1 * one_round * slices / row_bytes) | 1
         return dataclasses.replace(case, shard=(2, repeats * case.shard[1]))
-    rows = math.ceil(2 * 2.1 * round_bytes / row_bytes) | 1
+    rows = math.ceil(2 * 2.1 * one_round / row_bytes) | 1
     return dataclasses.replace(case, shard=(rows, case.shard[1]))
 
 

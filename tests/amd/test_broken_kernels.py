@@ -36,9 +36,18 @@ template <typename> jra::PullKernel Nothing(const char*) { return {}; }
 using namespace jra;
 const void* OneKernel() { return platform::Entry<Pull<TRANSPORT, Exactly<2>>>(); }
 """
+PULLED_UNIT = """
+#include "kernels/two_shot_all_reduce.h"
+#include "protocol/pulled.h"
+using namespace jra;
+const void* OneKernel() {
+  return platform::Entry<Collective<TwoShotAllReduce, Pulled, Exactly<2>>>();
+}
+"""
 # By a word of the name of the kernel to look at.
 UNITS = {
     **dict.fromkeys(["Packets", "Bulk"], UNIT),
+    "Pulled": PULLED_UNIT,
     **dict.fromkeys(["Concatenation", "TwoShotBulkSum", "TwoShotPacketsSum"], PULL_UNIT),
     **dict.fromkeys(["Put", "Get"], '#include "kernels/transfer.cc"'),
     **dict.fromkeys(["Barrier", "FillTable"], '#include "kernels/symmetric_control.cc"'),
@@ -147,6 +156,21 @@ BREAKAGES = {
     ),
     "no bulk acquire": Breakage(
         "acquires_after_bulk_headers", "with no buffer_inv", "Bulk", [(DEVICE, ACQUIRE, "")]
+    ),
+    "pulled data with no release": Breakage(
+        "releases_before_bulk_headers",
+        "has no",
+        "Pulled",
+        [("protocol/rounds.h", "platform::ReleaseWrites();", "")],
+    ),
+    "pulled data with no acquire": Breakage(
+        "acquires_after_bulk_headers", "with no buffer_inv", "Pulled", [(DEVICE, ACQUIRE, "")]
+    ),
+    "a pulled call that ends before its readers": Breakage(
+        "closes_after_pulling",
+        "no header after its last read",
+        "Pulled",
+        [("kernels/collective.h", "if constexpr (Transport::kPulled)", "if constexpr (false)")],
     ),
     "a put with no release": Breakage(
         "releases_before_signals",
@@ -367,7 +391,7 @@ def test_rule_fails_on_a_broken_kernel(toolchain, llvm_tools, tmp_path, breakage
         assert message in "\n".join(found.get(rule, [])), (kernel.architecture, found)
 
 
-@pytest.mark.parametrize("transport", ["Packets", "Bulk"])
+@pytest.mark.parametrize("transport", ["Packets", "Bulk", "Pulled"])
 def test_the_same_kernel_passes_unbroken(toolchain, llvm_tools, tmp_path, transport):
     binary = compile_kernel(toolchain, tmp_path, transport, [], rules.ARCHITECTURES)
     assert [rules.violations(kernel) for kernel in read_kernels(binary, llvm_tools)] == [{}] * 3

@@ -1,5 +1,7 @@
 """The fault paths of the HIP kernels: every wait ends, and no result looks right."""
 
+import dataclasses
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -8,7 +10,7 @@ from jax import lax
 from support import Ranks, local, small_integers, with_algorithm
 
 import jax_rocm_ar as jra
-from amd.cases import CASES, Case, calls_of, check
+from amd.cases import CASES, NORM_CASES, Case, calls_of, check
 from amd.machine_code.rules import ARCHITECTURES
 from amd.stand_in.library import HOST
 
@@ -59,7 +61,8 @@ def wait_in_vain(hip, count, algorithm):
 
 
 @pytest.mark.parametrize(
-    ("count", "algorithm"), [(2, "one_shot_packets"), (3, "two_shot_packets"), (2, "two_shot_bulk")]
+    ("count", "algorithm"),
+    [(2, "one_shot_packets"), (3, "two_shot_packets"), (2, "two_shot_bulk"), (3, "two_shot_pull")],
 )
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
 def test_faults_are_reported_and_init_recovers(shared_host, architecture, count, algorithm):
@@ -85,7 +88,8 @@ def fill_results(hip):
         jra.check()
 
     for count in sorted({case.ranks for case in CASES}):
-        cases = [case for case in CASES if case.ranks == count]
+        all_bf16 = [dataclasses.replace(case, weight_dtype="bfloat16") for case in NORM_CASES]
+        cases = [case for case in CASES + all_bf16 if case.ranks == count]
         ranks, inputs = Ranks(jax.devices()[:count]), [case.inputs(0) for case in cases]
         results, launches = hip.run(ranks.compile(calls_of(cases), inputs), ranks.put(inputs))
         assert {launch.kernel for launch in launches} == {case.kernel for case in cases}

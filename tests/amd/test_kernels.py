@@ -5,11 +5,11 @@ import itertools
 
 import jax
 import pytest
-from support import Ranks, assert_on_every_rank, small_integers
+from support import Ranks, assert_on_every_rank, local, small_integers
 
 import jax_rocm_ar as jra
 from amd import optimizer_cases
-from amd.cases import CASES, NORM_CASES, Case, NormCase, check, lengthened, small_cases
+from amd.cases import CASES, NORM_CASES, Case, NormCase, calls_of, check, lengthened, small_cases
 from amd.machine_code.rules import ARCHITECTURES
 from amd.symmetric_cases import SYMMETRIC_KERNELS
 
@@ -57,6 +57,8 @@ def test_every_reduction_is_exact(shared_host, architecture, case):
 def test_every_type_of_norm_is_right(shared_host, architecture, case):
     """A single row is shared by a team of two blocks, if it is whole."""
     kinds = [
+        ("bfloat16", "bfloat16", None, case.shard),
+        ("bfloat16", "bfloat16", None, (1, 2047 if case.ragged else 2048)),
         ("float16", "float16", None, case.shard),
         ("float32", "bfloat16", None, case.shard),
         ("bfloat16", "bfloat16", "float8_e4m3fn", case.shard),
@@ -68,6 +70,26 @@ def test_every_type_of_norm_is_right(shared_host, architecture, case):
     ]
     [launches] = shared_host(ALL_GPUS, architecture=architecture).run(check, cases, [1])
     assert case.ragged or {launch.blocks for launch in launches} == {2}
+
+
+def compare_types_of_weight(hip, case):
+    """All in bfloat16, a norm takes code of its own. Weights in float32 take the other."""
+    jra.init(timeout=100)
+    x, residual, weight = case.inputs(0)
+    inputs = [(x, residual, weight), (x, residual, weight.astype("float32"))]
+    ranks = Ranks(jax.devices()[: case.ranks])
+    results, launches = hip.run(ranks.compile(calls_of([case] * 2), inputs), ranks.put(inputs))
+    assert {launch.kernel for launch in launches} == {case.kernel}
+    case.verify(inputs[0], results[0])
+    assert_on_every_rank(results[1][0], local(results[0][0])[0])
+
+
+@pytest.mark.parametrize("shape", [(1, 4096), (4, 8192), (2, 8320)], ids=str)
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+def test_norm_in_bfloat16_has_the_bits_of_the_general_one(shared_host, architecture, shape):
+    """A team; the longest rows that stay in registers; longer ones."""
+    case = NormCase("psum_rms_norm", "one_shot_bulk", 2, "bfloat16", shape, weight_dtype="bfloat16")
+    shared_host(ALL_GPUS, architecture=architecture).run(compare_types_of_weight, case)
 
 
 def check_placement(hip):
@@ -121,7 +143,8 @@ def cross_the_wrap(hip, case):
     for slot in range(len(hip.gpus)):
         hip.extension.set_epochs(slot, 2**32 - 2)
     # Two rounds that reach both blocks, and write over little of the banks.
-    brief = Case("all_gather", case.algorithm.split("_")[-1], case.ranks, "int32", (1, 2048))
+    transport = "packets" if "packets" in case.algorithm else "bulk"
+    brief = Case("all_gather", transport, case.ranks, "int32", (1, 2048))
     check(hip, [brief, brief], [2])
     check(hip, [long], [3])
     # And a wrap in the middle of one call.
@@ -140,6 +163,7 @@ def use_every_block(hip):
     cases = [
         Case("psum", "one_shot_packets", 2, "float32", (64, 256)),
         Case("psum", "two_shot_bulk", 2, "float32", (64, 1024)),
+        Case("psum", "two_shot_pull", 2, "float32", (64, 1024)),
         NormCase("psum_rms_norm", "one_shot_packets", 2, "float32", (4, 8192)),
     ]
     assert {launch.blocks for launch in check(hip, cases, [1])} == {64}

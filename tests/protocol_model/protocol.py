@@ -27,6 +27,7 @@ class Rules:
     packet_header: bool = True
     bulk_release: bool = True
     closing_barrier: bool = True
+    closing_round: bool = True
     receive_before_send_ahead: bool = True
     erased_epochs: tuple[int, ...] = (LAST_EPOCH - 1, LAST_EPOCH)
     erasure_release: bool = True
@@ -34,12 +35,14 @@ class Rules:
     cuda: bool = False
     # On the CPU each of a pair writes bulk data to the region that it read in the round before.
     trades_regions: bool = False
+    # It then pulls from the other bank alone.
+    pulls_beside_trades: bool = True
 
 
 @dataclass(frozen=True)
 class Call:
     group: tuple[int, ...]
-    region: str  # "packets" or "bulk"
+    region: str  # "packets", "bulk", or with two shots "pulled"
     words: int = 1
     two_shot: bool = False
     pairs: tuple[tuple[int, int], ...] | None = None  # of a permute: source and target
@@ -60,14 +63,19 @@ class Block:
 
     def run(self, call: Call, name: str) -> None:
         self.call = call
+        self.is_second_shot = False
         self.peers = [rank for rank in call.group if rank != self.rank]
         for word in range(call.words):
             self._send(word, name)
         if call.two_shot:
             self._finish_round(name, forward=f"{name}, second shot")
+            self.is_second_shot = True
             self._finish_round(f"{name}, second shot")
         else:
             self._finish_round(name)
+        if call.region == "pulled" and self.rules.closing_round:
+            self._exchange_headers(f"{name}, closing")
+            self._end_round()
 
     def _finish_round(self, name: str, forward: str = "") -> None:
         """Chunk::Receive."""
@@ -81,17 +89,18 @@ class Block:
         self._end_round()
 
     def _send(self, word: int, name: str, ahead: bool = False) -> None:
-        for peer in self.peers:
+        is_written_once = ahead and self.call.region == "pulled"
+        for peer in self.peers[:1] if is_written_once else self.peers:
             if self.call.moves_data(self.rank, peer):
                 epoch = next_epoch(self.epochs[peer]) if ahead else self.epochs[peer]
-                address = self._address(self.rank, peer, epoch, f"{self.call.region}[{word}]")
+                address = self._data_address(self.rank, peer, epoch, word, ahead)
                 self._store(self.threads[word], address, epoch, f"{name} of rank {self.rank}")
 
     def _receive(self, word: int, name: str) -> None:
         for peer in self.peers:
             if self.call.moves_data(peer, self.rank):
                 epoch = self.epochs[peer]
-                address = self._address(peer, self.rank, epoch, f"{self.call.region}[{word}]")
+                address = self._data_address(peer, self.rank, epoch, word, self.is_second_shot)
                 flag = epoch if self.call.region == "packets" else None
                 self.code[self.threads[word]].append(Load(address, flag, f"{name} of rank {peer}"))
 
@@ -134,6 +143,16 @@ class Block:
         if self.rules.erasure_release:
             self._release_in_each_thread()
         self._barrier()
+
+    def _data_address(self, writer: int, reader: int, epoch: int, word: int, second: bool) -> str:
+        if self.call.region != "pulled":
+            return self._address(writer, reader, epoch, f"{self.call.region}[{word}]")
+        bank = int(second)
+        if second:
+            reader = next(rank for rank in self.call.group if rank != writer)
+        elif self.rules.trades_regions and self.rules.pulls_beside_trades:
+            bank, word = 1, WORDS + word
+        return f"channel {reader}->{writer}, bank {bank}, bulk[{word}]"
 
     def _address(self, sender: int, owner: int, epoch: int, place: str) -> str:
         bank = epoch & 1 if self.rules.second_bank else 0

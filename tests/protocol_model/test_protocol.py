@@ -15,6 +15,7 @@ SHORT_BULK = Call(PAIR, "bulk", words=1)
 LONG_BULK = Call(PAIR, "bulk", words=2)
 TWO_SHOT_PACKETS = Call(PAIR, "packets", words=2, two_shot=True)
 TWO_SHOT_BULK = Call(PAIR, "bulk", words=2, two_shot=True)
+PULLED = Call(PAIR, "pulled", words=2, two_shot=True)
 ONE_WAY_PACKETS = Call(PAIR, "packets", words=2, pairs=((0, 1),))
 ONE_WAY_BULK = Call(PAIR, "bulk", words=2, pairs=((1, 0),))
 
@@ -25,6 +26,7 @@ KINDS = [
     LONG_BULK,
     TWO_SHOT_PACKETS,
     TWO_SHOT_BULK,
+    PULLED,
     ONE_WAY_PACKETS,
     ONE_WAY_BULK,
 ]
@@ -37,6 +39,7 @@ THREE_RANKS = {
     "short_packets": [Call(TRIO, "packets")] * 5,
     "bulk": [Call(TRIO, "bulk", words) for words in (2, 1, 2)],
     "two_shot": [Call(TRIO, region, two_shot=True) for region in ("packets", "bulk", "packets")],
+    "pulled": [Call(TRIO, region, two_shot=True) for region in ("pulled", "pulled", "bulk")],
     "chain": [Call(TRIO, region, pairs=((0, 1), (1, 2))) for region in ("packets", "bulk")] * 2,
 }
 
@@ -51,6 +54,9 @@ OVERLAPPING_GROUPS = [
     Call((1, 2), "packets", words=2, two_shot=True),
     Call(TRIO, "packets"),
 ]
+
+# The later calls leave rank 2 out, and write where it reads the results of rank 0.
+PULL_THEN_LEAVE = [Call(TRIO, "pulled", two_shot=True), SHORT_BULK, SHORT_BULK, PULLED]
 
 each_first_epoch = pytest.mark.parametrize("first_epoch", EPOCHS)
 each_vendor = pytest.mark.parametrize("cuda", [False, True], ids=["amd", "cuda"])
@@ -79,6 +85,23 @@ def test_three_ranks_across_the_wrap(calls):
 @each_first_epoch
 def test_overlapping_groups(first_epoch, trades_regions):
     explore(OVERLAPPING_GROUPS, first_epoch, trades_regions=trades_regions)
+
+
+@pytest.mark.parametrize("trades_regions", [False, True], ids=["gpu", "cpu"])
+@each_first_epoch
+def test_without_a_closing_round_a_pair_overwrites_what_a_third_rank_pulls(
+    first_epoch, trades_regions
+):
+    explore(PULL_THEN_LEAVE, first_epoch, trades_regions=trades_regions)
+    with pytest.raises(WrongValue):
+        explore(PULL_THEN_LEAVE, first_epoch, trades_regions=trades_regions, closing_round=False)
+
+
+def test_pulling_from_a_traded_region_overwrites_the_round_before():
+    calls, odd_epoch = [LONG_BULK, PULLED], FIRST_EPOCH + 1
+    explore(calls, odd_epoch, trades_regions=True)
+    with pytest.raises(WrongValue):
+        explore(calls, odd_epoch, trades_regions=True, pulls_beside_trades=False)
 
 
 def assert_needed(fault, calls, first_epoch=FIRST_EPOCH, cuda=False, **change):

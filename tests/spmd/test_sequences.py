@@ -14,6 +14,7 @@ from support import (
     assert_rows,
     extension,
     local,
+    round_bytes,
     small_integers,
     with_algorithm,
 )
@@ -134,9 +135,7 @@ def test_exact_around_every_threshold_and_bank_size(some_ranks):
     blocks = min(topology.resident_blocks([[d.id for d in some_ranks.devices]]), 64)
     cases = [("auto", edge) for edge in (*(start - 1 for start, _ in rule.steps[1:]), rule.limit)]
     for algorithm in jra.algorithms("psum"):
-        bank = getattr(
-            extension(), "BULK_ROUND_BYTES" if "bulk" in algorithm else "PACKET_ROUND_BYTES"
-        )
+        bank = round_bytes(extension(), algorithm)
         cases.append((algorithm, bank * blocks * (n if algorithm.startswith("two") else 1)))
 
     def body(step):

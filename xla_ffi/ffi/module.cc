@@ -137,6 +137,7 @@ JRA_DEFINE_MODULE(JRA_MODULE_NAME, module) {
   module.attr("JAXLIB_VERSION") = JRA_JAXLIB_VERSION;
   module.attr("MAX_SLOTS") = jra::kMaxSlots;
   module.attr("PACKET_ROUND_BYTES") = jra::kPacketPairs * 8;
+  module.attr("PULL_ROUND_BYTES") = jra::kPulledRoundBytes;
   module.attr("BULK_ROUND_BYTES") = jra::platform::kBulkRegionBytes;
   module.attr("MAX_BUFFERS") = jra::kMaxBuffers;
   module.attr("SCRATCH_BYTES") = jra::kScratchBytes;

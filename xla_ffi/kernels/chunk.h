@@ -2,6 +2,8 @@
 // them. The same thread reads and writes a position, so a result may overwrite its input.
 #pragma once
 
+#include <type_traits>
+
 #include "kernels/loops.h"
 #include "kernels/reduce.h"
 #include "kernels/shards.h"
@@ -51,12 +53,14 @@ class Chunk {
 
   // The steps below end the round, and return false after a fault.
 
-  // Puts what each peer sent into its shard of the output; with kOwn, this rank's input too.
-  template <bool kOwn = true>
+  // Puts what each peer sent into its shard of the output, and this rank's input too. With
+  // kForwarded, it is what they sent ahead, and this rank's shard is there already.
+  template <bool kForwarded = false>
   JRA_DEVICE bool Gather() {
-    return Receive<kOwn>(
+    return Receive<!kForwarded,
+                   std::conditional_t<kForwarded, typename Transport::Ahead, Transport>>(
         AllPeers{}, [](auto& round, const Row& row, uint32_t, auto write) JRA_LAMBDA {
-          if constexpr (kOwn) write(round.group().rank, row.own);
+          if constexpr (!kForwarded) write(round.group().rank, row.own);
           ForEachPeer<Fit>(round.group(), AllPeers{}, [&](uint32_t peer) JRA_LAMBDA {
             write(RankOf(round.group(), peer), row.peers[peer]);
           });
@@ -70,7 +74,7 @@ class Chunk {
 #if defined(JRA_PLATFORM_HOST)
     if constexpr (!Transport::kPolled) {
       if (Transport::AwaitPeers(channels_)) {
-        ReduceStretches<kForward>(channels_, buffers_, first_, count_, reduction);
+        ReduceStretches<Transport, kForward>(channels_, buffers_, first_, count_, reduction);
       }
       return channels_.EndRound();
     }
@@ -101,10 +105,10 @@ class Chunk {
   static constexpr uint32_t kWordsInFlight = kBatched ? 4 : 1;
   static constexpr uint32_t kRowsInFlight = kBatched ? kMaxRanks / (Fit::kPeers + 1) : 1;
 
-  template <bool kOwn, typename Peers, typename Use>
+  template <bool kOwn, typename Kind = Transport, typename Peers, typename Use>
   JRA_DEVICE bool Receive(Peers peers, Use use) {
-    if (Transport::AwaitPeers(channels_)) {
-      Round<Transport, Fit> round(channels_);
+    if (Kind::AwaitPeers(channels_)) {
+      Round<Kind, Fit> round(channels_);
       const auto input = buffers_.Input();
       const auto output = buffers_.Output();
       Row rows[kRowsInFlight];

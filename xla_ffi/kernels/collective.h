@@ -38,6 +38,10 @@ JRA_DEVICE void RunChunks(Channels<Fit>& channels, Buffers buffers, const Argume
     if (!Algorithm::Step(chunk, arguments)) break;
     first += count;
   } while (first < end);
+  if constexpr (Transport::kPulled) {
+    channels.template ExchangeHeaders</*kPublishing=*/false>();
+    channels.EndRound();
+  }
 }
 
 template <typename Algorithm, typename Transport, typename Fit>
@@ -45,13 +49,17 @@ struct Collective {
   using Arguments = CollectiveArguments;
   using Word = typename Transport::Word;
 
+  // Large messages would drive what the peers are about to pull out of the cache.
+  static constexpr bool kOnce = Transport::kPulled;
+
   struct Buffers {
     const Arguments& arguments;
     JRA_DEVICE auto Input() const {
-      return ShardAccess<Word, Algorithm::kInput, Fit::kRagged>(platform::Reread(arguments.input));
+      return ShardAccess<Word, Algorithm::kInput, Fit::kRagged, kOnce>(
+          platform::Reread(arguments.input));
     }
     JRA_DEVICE auto Output() const {
-      return ShardAccess<Word, Algorithm::kOutput, Fit::kRagged>(
+      return ShardAccess<Word, Algorithm::kOutput, Fit::kRagged, kOnce>(
           platform::Reread(arguments.output));
     }
   };

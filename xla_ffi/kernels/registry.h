@@ -28,6 +28,7 @@ struct Kernel {
 
 Kernel OneShotAllReduceKernel();
 Kernel TwoShotAllReduceKernel();
+Kernel PulledAllReduceKernel();
 Kernel OneShotRmsNormKernel();
 Kernel TwoShotRmsNormKernel();
 Kernel ReduceScatterKernel();
@@ -36,10 +37,10 @@ Kernel AllToAllKernel();
 Kernel PermuteKernel();
 
 inline std::span<const Kernel> Kernels() {
-  static const Kernel kernels[] = {OneShotAllReduceKernel(), TwoShotAllReduceKernel(),
-                                   ReduceScatterKernel(),    AllGatherKernel(),
-                                   AllToAllKernel(),         PermuteKernel(),
-                                   OneShotRmsNormKernel(),   TwoShotRmsNormKernel()};
+  static const Kernel kernels[] = {
+      OneShotAllReduceKernel(), TwoShotAllReduceKernel(), PulledAllReduceKernel(),
+      ReduceScatterKernel(),    AllGatherKernel(),        AllToAllKernel(),
+      PermuteKernel(),          OneShotRmsNormKernel(),   TwoShotRmsNormKernel()};
   return kernels;
 }
 

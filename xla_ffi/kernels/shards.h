@@ -9,13 +9,15 @@ namespace jra {
 JRA_DEVICE uint32_t Min(uint32_t a, uint32_t b) { return a < b ? a : b; }
 
 // Without kRagged, the host has checked that every word is whole, aligned and inside one run.
-template <typename Word, Split kSplit, bool kRagged>
+// With kOnce, a cache need not keep the words.
+template <typename Word, Split kSplit, bool kRagged, bool kOnce = false>
 class ShardAccess {
  public:
   JRA_DEVICE explicit ShardAccess(const Shards& shards) : shards_(shards) {}
 
   JRA_DEVICE Word Load(uint32_t rank, uint32_t index) const {
     const Place place = Locate(rank, index);
+    if constexpr (kOnce && !kRagged) return platform::LoadOnce<Word>(shards_.base + place.offset);
     if (IsWhole(place)) return platform::LoadData<Word>(shards_.base + place.offset);
     Word word = {};
     ForEachPiece(place, [&](std::byte* piece, uint32_t position, uint32_t length) JRA_LAMBDA {
@@ -34,6 +36,7 @@ class ShardAccess {
 
   JRA_DEVICE void Store(uint32_t rank, uint32_t index, const Word& word) const {
     const Place place = Locate(rank, index);
+    if constexpr (kOnce && !kRagged) return platform::StoreOnce(shards_.base + place.offset, word);
     if (IsWhole(place)) return platform::StoreData(shards_.base + place.offset, word);
     ForEachPiece(place, [&](std::byte* piece, uint32_t position, uint32_t length) JRA_LAMBDA {
       if constexpr (platform::kIsGpu) {

@@ -18,11 +18,11 @@ struct Stretch {
 void ReduceStretch(const Stretch& stretch);
 
 // The work of Chunk::ReduceAll, between the headers and the end of the round.
-template <bool kForward, typename Fit, typename Buffers>
+template <typename Transport, bool kForward, typename Fit, typename Buffers>
 JRA_DEVICE void ReduceStretches(Channels<Fit>& channels, Buffers buffers, uint32_t first,
                                 uint32_t count, const Reduction& reduction) {
-  using Word = Bulk::Word;
-  Round<Bulk, Fit> round(channels);
+  using Word = typename Transport::Word;
+  Round<Transport, Fit> round(channels);
   const Group& group = round.group();
   const auto input = buffers.Input();
   const auto output = buffers.Output();
@@ -38,7 +38,8 @@ JRA_DEVICE void ReduceStretches(Channels<Fit>& channels, Buffers buffers, uint32
     const uint32_t words = whole ? whole : 1;
     stretch.bytes = words * Word::kBytes;
     ForEachPeer<Fit>(group, AllPeers{}, [&](uint32_t peer) JRA_LAMBDA {
-      stretch.inputs[RankOf(group, peer)] = Bulk::From(group, peer, channels.epoch(peer), index);
+      stretch.inputs[RankOf(group, peer)] =
+          Transport::From(group, peer, channels.epoch(peer), index);
     });
     ReduceStretch(stretch);
     if (!whole) output.Store(group.rank, first + index, ragged);

@@ -14,7 +14,7 @@ struct TwoShotAllReduce {
   static JRA_DEVICE bool Step(Chunk& chunk, const Arguments& arguments) {
     chunk.Scatter();
     return chunk.template ReduceAll</*kForward=*/true>(arguments.reduction) &&
-           chunk.template Gather</*kOwn=*/false>();
+           chunk.template Gather</*kForwarded=*/true>();
   }
 };
 

@@ -11,6 +11,7 @@
 namespace jra {
 
 inline constexpr uint32_t kPacketPairs = 1536;  // in a bank; each is 16 bytes, half of them data
+inline constexpr uint32_t kPulledRoundBytes = 32 << 10;  // of a bulk region
 
 // The top bit keeps an epoch apart from zeroed memory.
 inline constexpr uint32_t kFirstEpoch = 0x80000000;
@@ -71,7 +72,7 @@ constexpr size_t ArenaBytes(uint32_t slots) {
 static_assert(ArenaBytes(8) <= 64 << 20);
 
 // Where the channels, one per block, through which `sender` writes begin in the arena of `owner`.
-constexpr uint32_t ChannelsOffset(uint32_t owner, uint32_t sender) {
+JRA_ANYWHERE uint32_t ChannelsOffset(uint32_t owner, uint32_t sender) {
   return sizeof(Control) + (sender - (sender > owner)) * platform::kMaxBlocks * sizeof(Channel);
 }
 

@@ -1,4 +1,4 @@
-// The two kinds of round. A kernel uses either in the same way:
+// The kinds of round. A kernel uses each in the same way:
 //
 //   Send...  AwaitPeers  Receive...  Channels::EndRound
 //
@@ -16,6 +16,8 @@ struct Packets {
   using Word = jra::Word<8>;
   static constexpr uint32_t kCapacity = kPacketPairs;
   static constexpr bool kPolled = true;
+  static constexpr bool kPulled = false;
+  using Ahead = Packets;
 
   static JRA_DEVICE void Store(const Group& group, uint32_t peer, uint32_t epoch, uint32_t index,
                                const Word& word) {
@@ -55,33 +57,19 @@ struct Packets {
 };
 
 // Data travels raw, at twice the density, and the header that follows a release vouches for it.
-struct Bulk {
+// Places::To and From say where a word for a peer goes, and where one from it lies.
+template <typename Places>
+struct RawWords {
   using Word = jra::Word<platform::kBulkWordBytes>;
-  static constexpr uint32_t kCapacity = platform::kBulkRegionBytes / Word::kBytes;
   static constexpr bool kPolled = false;
 
   static JRA_DEVICE uint32_t Offset(uint32_t index) {
     return uint32_t{offsetof(Bank, bulk)} + index * Word::kBytes;
   }
 
-  // Where a word for `peer` goes, and where one from it lies. A pair that trades regions uses only
-  // those of bank 0, and each writes to the one that it read in the round before. So a thread may
-  // send ahead only to an index that it has received itself.
-  static JRA_DEVICE std::byte* To(const Group& group, uint32_t peer, uint32_t epoch,
-                                  uint32_t index) {
-    if constexpr (!platform::kTradesBulkRegions) return Outbox(group, peer, epoch, Offset(index));
-    return epoch & 1 ? Inbox(group, peer, 0, Offset(index)) : Outbox(group, peer, 0, Offset(index));
-  }
-
-  static JRA_DEVICE std::byte* From(const Group& group, uint32_t peer, uint32_t epoch,
-                                    uint32_t index) {
-    if constexpr (!platform::kTradesBulkRegions) return Inbox(group, peer, epoch, Offset(index));
-    return To(group, peer, NextEpoch(epoch), index);
-  }
-
   static JRA_DEVICE void Store(const Group& group, uint32_t peer, uint32_t epoch, uint32_t index,
                                const Word& word) {
-    platform::StoreData(To(group, peer, epoch, index), word);
+    platform::StoreData(Places::To(group, peer, epoch, index), word);
   }
 
   template <typename Fit>
@@ -96,8 +84,29 @@ struct Bulk {
   static JRA_DEVICE void Load(Channels<Fit>& channels, const Group& group, Peers peers,
                               uint32_t index, Word (&words)[Fit::kPeers]) {
     ForEachPeer<Fit>(group, peers, [&](uint32_t peer) JRA_LAMBDA {
-      words[peer] = platform::LoadData<Word>(From(group, peer, channels.epoch(peer), index));
+      words[peer] =
+          platform::LoadData<Word>(Places::From(group, peer, channels.epoch(peer), index));
     });
+  }
+};
+
+struct Bulk : RawWords<Bulk> {
+  static constexpr uint32_t kCapacity = platform::kBulkRegionBytes / Word::kBytes;
+  static constexpr bool kPulled = false;
+  using Ahead = Bulk;
+
+  // A pair that trades regions uses only those of bank 0, and each writes to the one that it read
+  // in the round before. So a thread may send ahead only to an index that it has received itself.
+  static JRA_DEVICE std::byte* To(const Group& group, uint32_t peer, uint32_t epoch,
+                                  uint32_t index) {
+    if constexpr (!platform::kTradesBulkRegions) return Outbox(group, peer, epoch, Offset(index));
+    return epoch & 1 ? Inbox(group, peer, 0, Offset(index)) : Outbox(group, peer, 0, Offset(index));
+  }
+
+  static JRA_DEVICE std::byte* From(const Group& group, uint32_t peer, uint32_t epoch,
+                                    uint32_t index) {
+    if constexpr (!platform::kTradesBulkRegions) return Inbox(group, peer, epoch, Offset(index));
+    return To(group, peer, NextEpoch(epoch), index);
   }
 };
 
@@ -117,7 +126,11 @@ class Round {
     if (channels_.failed()) return;
     ForEachPeer<Fit>(group_, peers, [&](uint32_t peer) JRA_LAMBDA {
       const uint32_t epoch = channels_.epoch(peer);
-      Transport::Store(group_, peer, kAhead ? NextEpoch(epoch) : epoch, index, word_for(peer));
+      if constexpr (kAhead) {
+        Transport::Ahead::Store(group_, peer, NextEpoch(epoch), index, word_for(peer));
+      } else {
+        Transport::Store(group_, peer, epoch, index, word_for(peer));
+      }
     });
   }
 

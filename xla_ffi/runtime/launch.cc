@@ -24,13 +24,15 @@ void CheckBuffers(const NormCall& norm, uint32_t rows) {
 }
 
 // A few rows would leave most of the GPU idle, so teams of blocks share them.
-uint32_t TeamShift(const NormCall& norm, uint32_t rows, uint32_t max_blocks) {
-  constexpr uint32_t kMinPartBytes = 2048;
+uint32_t TeamShift(const NormCall& norm, uint32_t rows, uint32_t ranks, uint32_t max_blocks) {
+  // Large groups take all but the smallest messages in two shots, which cut a part for each rank.
+  const bool is_sliced = ranks > 4 && norm.input.size() > 32 << 10;
+  const uint32_t min_part_bytes = is_sliced ? 1024 * ranks : 2048;
   constexpr uint32_t kPartAlignment = 64;
   uint32_t shift = 0;
   for (uint32_t team = 2; team <= std::min(kMaxTeam, max_blocks / rows); team *= 2, ++shift) {
     if (norm.hidden % (team * kPartAlignment) != 0) break;
-    if (norm.hidden / team * ElementBytes(norm.element) < kMinPartBytes) break;
+    if (norm.hidden / team * ElementBytes(norm.element) < min_part_bytes) break;
   }
   return shift;
 }
@@ -80,7 +82,7 @@ void LaunchNorm(const Device& device, platform::Stream stream, const Group& grou
 
   // The grid fixes the order in which squares are summed, so it does not depend on the algorithm.
   const uint32_t block_rows = DivideUp(rows, ClampBlocks(call.max_blocks));
-  const uint32_t team_shift = TeamShift(norm, rows, ClampBlocks(call.max_blocks));
+  const uint32_t team_shift = TeamShift(norm, rows, group.size, ClampBlocks(call.max_blocks));
   const uint32_t columns = norm.hidden >> team_shift;
   const uint32_t segment_bytes = block_rows * columns * element_bytes;
   const Shards segment = SplitBuffer({norm.input.first(segment_bytes)}, call.kernel.input,

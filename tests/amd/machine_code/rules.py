@@ -35,7 +35,7 @@ class Anatomy:
         self.drains = self.find(lambda i: i.opcode == "s_waitcnt" and "vmcnt(0)" in i.operands)
         self.clocks = self.find(lambda i: i.opcode == "s_memrealtime")
         self.ends = self.find(lambda i: i.opcode == "s_endpgm")
-        self.is_bulk = "Bulk" in self.words or "TwoShotBulkSum" in self.words
+        self.is_bulk = bool({"Bulk", "Pulled", "TwoShotBulkSum"} & set(self.words))
         self.has_opening_round = self.words[0] in ("Pull", "Barrier")
 
     def find(self, matches: Callable[[Instruction], bool]) -> set[int]:
@@ -94,6 +94,14 @@ class Anatomy:
     def opening_waits(self) -> set[int]:
         """For the headers which say that every rank's earlier kernels have ended."""
         return self.header_waits & self.beginning if self.has_opening_round else set()
+
+    @functools.cached_property
+    def closing_waits(self) -> set[int]:
+        """Of a pulled call: for the headers after which no data is read."""
+        if "Pulled" not in self.words:
+            return set()
+        reads = self.find(lambda i: i.opcode == "global_load_dwordx4")
+        return self.header_waits - self.flow.before(reads, avoiding=set())
 
     @functools.cached_property
     def data(self) -> set[int]:
@@ -210,11 +218,12 @@ def releases_before_bulk_headers(code: Anatomy) -> Iterator[str]:
         "wait before the barrier": code.drains,
         "system-scope write-back before the wait": code.at_system_scope("buffer_wbl2"),
     }
-    if len(code.header_waits) < code.hops:
-        yield f"it waits for {len(code.header_waits)} headers, and needs {code.hops}"
+    if len(waits := code.header_waits - code.closing_waits) < code.hops:
+        yield f"it waits for {len(waits)} headers, and needs {code.hops}"
     too_far = (code.stores - code.headers) | {0}
     opening = code.beginning if code.has_opening_round else set()
-    for header in sorted(code.headers - opening):
+    before_data = code.flow.before(waits, avoiding=code.barriers)
+    for header in sorted(code.headers & before_data - opening):
         places = {header}
         for name, step in steps.items():
             places = code.flow.last_before(places, step | too_far)
@@ -233,13 +242,26 @@ def _acquires_after(code: Anatomy, clocks: set[int]) -> Iterator[str]:
 
 def acquires_after_bulk_headers(code: Anatomy) -> Iterator[str]:
     if code.is_bulk:
-        yield from _acquires_after(code, code.header_waits - code.opening_waits)
+        yield from _acquires_after(
+            code, code.header_waits - code.opening_waits - code.closing_waits
+        )
 
 
 def acquires_after_the_opening_round(code: Anatomy) -> Iterator[str]:
     if code.has_opening_round and not code.opening_waits:
         yield "it waits for no header before its first barrier"
     yield from _acquires_after(code, code.opening_waits)
+
+
+def closes_after_pulling(code: Anatomy) -> Iterator[str]:
+    """Its last header says that the whole block has read, so a barrier comes first."""
+    if "Pulled" not in code.words:
+        return
+    if not code.closing_waits:
+        yield "it waits for no header after its last read"
+    reads = code.find(lambda i: i.opcode == "global_load_dwordx4")
+    for clock in sorted(code.closing_waits & code.flow.after(reads, avoiding=code.barriers)):
+        yield f"the wait around {code[clock]} has no barrier after the reading"
 
 
 def releases_before_signals(code: Anatomy) -> Iterator[str]:
@@ -323,6 +345,7 @@ RULES = (
     releases_before_bulk_headers,
     acquires_after_bulk_headers,
     acquires_after_the_opening_round,
+    closes_after_pulling,
     releases_before_signals,
     acquires_after_signals,
     sends_receipts_after_reading,
