@@ -21,8 +21,8 @@ function(jra_add_backend platform language)
     target_sources(${library} PRIVATE ${JRA_KERNELS} ${JRA_SOURCE}/platform/host_driver.cc)
     # GCC cannot see that the ranks whose words are read are those whose words were written.
     target_compile_options(${library} PRIVATE $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized>)
-    # A square root that may set errno is not vectorised.
-    target_compile_options(${library} PRIVATE -fno-math-errno)
+    # A square root that may set errno is not vectorised, nor a choice between results that may trap.
+    target_compile_options(${library} PRIVATE -fno-math-errno -fno-trapping-math)
     # Otherwise GCC copies words by 16 bytes, and the 32-byte loads that follow stall on them.
     check_cxx_compiler_flag("-mmove-max=256 -mstore-max=256" JRA_HAS_WIDE_MOVES)
     if(JRA_HAS_WIDE_MOVES)

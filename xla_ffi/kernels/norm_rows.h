@@ -32,7 +32,31 @@ struct Moments {
   }
 };
 
-// With kAllBf16 the types are constants, which halves the time. The bits are the same.
+// What a row is multiplied by, beside the weight. Stores the scale of an FP8 result.
+JRA_DEVICE float RowFactor(const NormArguments& arguments, Element normed, uint32_t row,
+                           Moments moments) {
+  const float mean =
+      moments.squares / static_cast<float>(arguments.columns << arguments.team_shift);
+  float factor = 1 / __builtin_sqrtf(mean + arguments.epsilon);
+  if (ElementBytes(normed) == 1) {
+    constexpr float kSmallestPeak = 1e-12f;  // A row of zeros still gets a scale to divide by.
+    const float peak = moments.peak * factor;
+    const float scale = (peak < kSmallestPeak ? kSmallestPeak : peak) /
+                        (normed == Element::kE4m3fn ? 448.0f : 240.0f);
+    factor /= scale;
+    const bool leads_team = (platform::BlockIndex() & ((1 << arguments.team_shift) - 1)) == 0;
+    if (leads_team && platform::ThreadIndex() == 0) {
+      platform::StoreData(arguments.scales + (FirstRow(arguments) + row) * sizeof(float), scale);
+    }
+  }
+  return factor;
+}
+
+#if defined(JRA_PLATFORM_HOST)
+void NormRowsOnHost(const NormArguments& arguments, bool failed);
+#endif
+
+// For GPUs. With kAllBf16 the types are constants, which is faster and gives the same bits.
 template <typename Fit, bool kAllBf16>
 class NormRows {
  public:
@@ -53,7 +77,7 @@ class NormRows {
   using Columns = jra::Columns<Fit::kRagged>;
   using Raw = typename Columns::Raw;
 
-  static constexpr uint32_t kInFlight = kAllBf16 ? 4 : platform::kIsGpu && !Fit::kRagged ? 2 : 1;
+  static constexpr uint32_t kInFlight = kAllBf16 ? 4 : Fit::kRagged ? 1 : 2;
   static constexpr uint32_t kNan = 0x7fc00000;
 
   struct Loaded {
@@ -147,7 +171,7 @@ class NormRows {
       of_waves[row & 1][thread / platform::kWaveSize] = moments;
     platform::BlockBarrier();
     moments = Total(of_waves[row & 1], platform::ThreadCount() / platform::kWaveSize);
-    if (!platform::kIsGpu || team.size() == 1 || channels.failed()) return moments;
+    if (team.size() == 1 || channels.failed()) return moments;
 
     if (thread < team.size()) {
       const platform::FloatPair theirs = team.Swap(channels, {moments.squares, moments.peak});
@@ -160,21 +184,7 @@ class NormRows {
   // Each thread takes the columns that it had in AddResidual; a single batch is still at hand.
   static JRA_DEVICE void Normalise(const Arguments& arguments, uint32_t row, Moments moments,
                                    Batch& batch) {
-    const float mean =
-        moments.squares / static_cast<float>(arguments.columns << arguments.team_shift);
-    float factor = 1 / __builtin_sqrtf(mean + arguments.epsilon);
-    if (ElementBytes(TypeOf(arguments.normed_element)) == 1) {
-      constexpr float kSmallestPeak = 1e-12f;  // A row of zeros still gets a scale to divide by.
-      const float peak = moments.peak * factor;
-      const float scale = (peak < kSmallestPeak ? kSmallestPeak : peak) /
-                          (arguments.normed_element == Element::kE4m3fn ? 448.0f : 240.0f);
-      factor /= scale;
-      const bool leads_team = (platform::BlockIndex() & ((1 << arguments.team_shift) - 1)) == 0;
-      if (leads_team && platform::ThreadIndex() == 0) {
-        platform::StoreData(arguments.scales + (FirstRow(arguments) + row) * sizeof(float), scale);
-      }
-    }
-
+    const float factor = RowFactor(arguments, TypeOf(arguments.normed_element), row, moments);
     const Columns sums = RowOf(arguments, arguments.new_residual, arguments.element, row);
     const Columns normed = RowOf(arguments, arguments.normed, arguments.normed_element, row);
     const Columns weights = Weights(arguments);

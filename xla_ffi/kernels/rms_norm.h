@@ -17,17 +17,19 @@ struct WithRmsNorm {
     // The sum goes where the new residual will be.
     RunChunks<Algorithm, Transport>(channels, Segment{arguments}, arguments, 0,
                                     arguments.shard_words);
-    if (kHasBf16Form && IsAllBf16(platform::Reread(arguments))) {
-      NormRows<Fit, kHasBf16Form>::Run(arguments, channels, team);
+#if defined(JRA_PLATFORM_HOST)
+    NormRowsOnHost(arguments, channels.failed());
+#else
+    if (!Fit::kRagged && IsAllBf16(platform::Reread(arguments))) {
+      NormRows<Fit, !Fit::kRagged>::Run(arguments, channels, team);
     } else {
       NormRows<Fit, false>::Run(arguments, channels, team);
     }
+#endif
     channels.Close();
   }
 
  private:
-  static constexpr bool kHasBf16Form = platform::kIsGpu && !Fit::kRagged;
-
   static JRA_DEVICE bool IsAllBf16(const Arguments& arguments) {
     return (arguments.element == Element::kBf16) & (arguments.weight_element == Element::kBf16) &
            (arguments.normed_element == Element::kBf16);

@@ -8,6 +8,7 @@
 #include <utility>
 
 #include "kernels/reduce.h"
+#include "platform/host_f16.h"
 
 namespace jra {
 namespace {
@@ -37,6 +38,25 @@ struct Loop {
     for (size_t offset = 0; offset < stretch.bytes; offset += Pieces<kRanks>::Word::kBytes) {
       platform::StoreData(stretch.output + offset,
                           Reduce(reduction, Pieces<kRanks>{stretch, offset}));
+    }
+  }
+};
+
+template <uint32_t kRanks>
+struct Loop<Combiner::kSumF16, kRanks> {
+  using Arguments = Stretch;
+
+  static JRA_DEVICE void Run(const Stretch& stretch) {
+    constexpr uint32_t kMostValues = 1024;
+    for (uint32_t offset = 0; offset < stretch.bytes; offset += 2 * kMostValues) {
+      const uint32_t count = Min(kMostValues, (stretch.bytes - offset) / 2);
+      alignas(64) float sums[kMostValues], next[kMostValues];
+      platform::WidenF16s(stretch.inputs[0] + offset, sums, count);
+      for (uint32_t rank = 1; rank < stretch.ranks; ++rank) {
+        platform::WidenF16s(stretch.inputs[rank] + offset, next, count);
+        for (uint32_t i = 0; i < count; ++i) sums[i] += next[i];
+      }
+      platform::RoundToF16s(sums, stretch.output + offset, count);
     }
   }
 };
