@@ -37,19 +37,6 @@ def test_sums_in_rank_order_and_rounds_once(ranks):
             assert_on_every_rank(result, rank_order_sum(x))
 
 
-def test_sums_every_float16(some_ranks):
-    """In bulk the CPU converts with instructions of its own, and in packets without them."""
-    rng, patterns = np.random.default_rng(0), np.arange(2**16, dtype=np.uint16).view(np.float16)
-    x = np.stack([rng.permutation(patterns) for _ in range(some_ranks.count)])
-    alone = np.zeros_like(x)
-    alone[0] = patterns
-    for operand, result in with_every_algorithm(some_ranks, jra.psum, [x, alone]):
-        with np.errstate(all="ignore"):
-            expected = rank_order_sum(operand)
-        for row in local(result):
-            np.testing.assert_array_equal(row, expected)
-
-
 def test_sums_sizes_that_are_no_multiple_of_anything(ranks):
     shapes = [(), (1,), (3,), (7,), (63,), (65,), (4097,), (16032,)]
     inputs = [random_values((ranks.count, *shape), "bfloat16") for shape in shapes]
@@ -120,12 +107,14 @@ def test_every_16_bit_value_is_widened_and_rounded_exactly(some_ranks, dtype):
     every_value = np.arange(2**16, dtype=np.uint16)
     neighbours = [every_value, every_value + 1, every_value ^ 0x8003, every_value[::-1]]
     x = np.stack([neighbours[r % 4] for r in range(some_ranks.count)]).view(jnp.dtype(dtype))
-    result = local(some_ranks.run(lambda x: jra.psum(x, "x"), x))
     expected = rank_order_sum(x)
-    with np.errstate(invalid="ignore"):
-        is_nan = np.isnan(expected)
-        assert np.isnan(result[:, is_nan]).all()
-    assert (result.view(np.uint16) == expected.view(np.uint16))[:, ~is_nan].all()
+    # The CPU converts in one way for packets, and in another for the rest.
+    for _, total in with_every_algorithm(some_ranks, jra.psum, [x]):
+        result = local(total)
+        with np.errstate(invalid="ignore"):
+            is_nan = np.isnan(expected)
+            assert np.isnan(result[:, is_nan]).all()
+        assert (result.view(np.uint16) == expected.view(np.uint16))[:, ~is_nan].all()
 
 
 def test_keeps_subnormal_numbers_and_negative_zero(some_ranks):

@@ -25,9 +25,9 @@ void CheckBuffers(const NormCall& norm, uint32_t rows) {
 
 // A few rows would leave most of the GPU idle, so teams of blocks share them.
 uint32_t TeamShift(const NormCall& norm, uint32_t rows, uint32_t ranks, uint32_t max_blocks) {
-  // Large groups take all but the smallest messages in two shots, which cut a part for each rank.
-  const bool is_sliced = ranks > 4 && norm.input.size() > 32 << 10;
-  const uint32_t min_part_bytes = is_sliced ? 1024 * ranks : 2048;
+  // A larger message keeps enough blocks busy with longer parts, and two-shot cuts each part again.
+  const bool is_small = norm.input.size() <= (ranks > 4 ? 32 << 10 : 96 << 10);
+  const uint32_t min_part_bytes = is_small ? 2048 : std::min(2048 * ranks, 8192u);
   constexpr uint32_t kPartAlignment = 64;
   uint32_t shift = 0;
   for (uint32_t team = 2; team <= std::min(kMaxTeam, max_blocks / rows); team *= 2, ++shift) {
