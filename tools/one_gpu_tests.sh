@@ -1,6 +1,6 @@
 #!/bin/bash
 # The GPU tests, with all ranks on one NVIDIA GPU. Install the package first, and put NCCL 2.32 or
-# later in LD_PRELOAD. Takes about ten minutes.
+# later in LD_PRELOAD. Takes about twenty minutes.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 build=$(mktemp -d)

@@ -1,4 +1,4 @@
-"""The attributes of our FFI calls. xla_ffi/ffi/site.h reads them.
+"""The attributes of our FFI calls. xla_ffi/ffi/attributes.h reads them.
 
 They hold global device ids and static parameters, never pointers or numbers in order of creation,
 so that cached and serialised programs stay valid in another process.
