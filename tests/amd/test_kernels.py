@@ -4,6 +4,7 @@ import dataclasses
 import itertools
 
 import jax
+import numpy as np
 import pytest
 from support import Ranks, assert_on_every_rank, local, small_integers
 
@@ -90,6 +91,22 @@ def test_norm_in_bfloat16_has_the_bits_of_the_general_one(shared_host, architect
     """A team; the longest rows that stay in registers; longer ones."""
     case = NormCase("psum_rms_norm", "one_shot_bulk", 2, "bfloat16", shape, weight_dtype="bfloat16")
     shared_host(ALL_GPUS, architecture=architecture).run(compare_types_of_weight, case)
+
+
+def quantize_with_a_nan_weight(hip):
+    jra.init(timeout=100)
+    case = NormCase("psum_rms_norm", "one_shot_packets", 2, "bfloat16", (1, 2048))
+    case = dataclasses.replace(case, quantize="float8_e4m3fnuz")
+    inputs, ranks = case.inputs(0), Ranks(jax.devices()[:2])
+    inputs[2][:, -3] = np.nan
+    results, launches = hip.run(ranks.compile(case.call, inputs), ranks.put(inputs))
+    assert {(launch.kernel, launch.blocks) for launch in launches} == {(case.kernel, 2)}
+    assert np.isnan(local(results[2])).all()
+
+
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+def test_nan_in_a_weight_reaches_the_fp8_scale_through_a_team(shared_host, architecture):
+    shared_host(ALL_GPUS, architecture=architecture).run(quantize_with_a_nan_weight)
 
 
 def check_placement(hip):

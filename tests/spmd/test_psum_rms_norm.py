@@ -81,6 +81,16 @@ def test_fp8_result_has_a_scale_for_each_token(some_ranks, fp8):
             assert_rounded_from(own_bits.view(fp8), normed / own_scale)
 
 
+def test_nan_in_a_weight_makes_every_fp8_scale_nan(some_ranks):
+    """As it does on jax.lax."""
+    x, residual, weight = make_inputs(some_ranks.count, (2, 4096), jnp.bfloat16)
+    weight[:, 3] = np.nan
+    scale = some_ranks.run(
+        lambda a: fused(*a, quantize=jnp.float8_e4m3fn)[2], (x, residual, weight)
+    )
+    assert np.isnan(local(scale)).all()
+
+
 def test_many_calls_in_a_row_with_teams_of_different_sizes(some_ranks):
     inputs = [make_inputs(some_ranks.count, (rows, 8192), np.float32) for rows in (4, 1, 16, 2)]
 

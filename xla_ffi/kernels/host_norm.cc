@@ -77,7 +77,7 @@ struct HostNorm {
 
   static JRA_DEVICE Moments AddResidual(const NormArguments& norm, uint32_t row, bool failed) {
     float squares[kSums] = {};
-    int32_t peak = 0;  // Magnitudes have the order of their bits.
+    int32_t peak = 0;  // As in Larger, but a loop over integers is vectorised.
     for (uint32_t column = 0; column < norm.columns; column += kPiece) {
       const uint32_t first = row * norm.columns + column;
       const uint32_t count = Min(kPiece, norm.columns - column);

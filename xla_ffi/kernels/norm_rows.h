@@ -20,6 +20,12 @@ JRA_DEVICE uint32_t FirstElement(const NormArguments& arguments, uint32_t row) {
   return (platform::BlockIndex() * arguments.block_rows + row) * arguments.columns;
 }
 
+// Magnitudes have the order of their bits, in which a NaN wins, as it does in jnp.max.
+JRA_DEVICE float Larger(float a, float b) {
+  const uint32_t first = platform::BitCast<uint32_t>(a), second = platform::BitCast<uint32_t>(b);
+  return platform::BitCast<float>(first > second ? first : second);
+}
+
 // What a row's result depends on: the sum of its squares, and its largest weighted magnitude, which
 // only an FP8 result needs.
 struct Moments {
@@ -28,7 +34,7 @@ struct Moments {
 
   JRA_DEVICE void Add(Moments other) {
     squares += other.squares;
-    peak = other.peak > peak ? other.peak : peak;
+    peak = Larger(peak, other.peak);
   }
 };
 
@@ -141,8 +147,7 @@ class NormRows {
           for (uint32_t i = 0; i < kNormColumns; ++i) {
             squares.at[i] += values.at[i] * values.at[i];
             if constexpr (kAllBf16) continue;
-            const float weighted = __builtin_fabsf(values.at[i] * weight.at[i]);
-            peaks.at[i] = weighted > peaks.at[i] ? weighted : peaks.at[i];
+            peaks.at[i] = Larger(peaks.at[i], __builtin_fabsf(values.at[i] * weight.at[i]));
           }
         });
     Moments moments = {};
