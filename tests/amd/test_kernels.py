@@ -181,7 +181,7 @@ def use_every_block(hip):
         Case("psum", "one_shot_packets", 2, "float32", (64, 256)),
         Case("psum", "two_shot_bulk", 2, "float32", (64, 1024)),
         Case("psum", "two_shot_pull", 2, "float32", (64, 1024)),
-        NormCase("psum_rms_norm", "one_shot_packets", 2, "float32", (4, 8192)),
+        NormCase("psum_rms_norm", "one_shot_packets", 2, "float32", (4, 16384)),
     ]
     assert {launch.blocks for launch in check(hip, cases, [1])} == {64}
 
