@@ -60,3 +60,12 @@ def test_program_exported_for_an_abstract_mesh_runs_on_any_devices():
     concrete = jax.sharding.Mesh(np.array(jax.devices()[3:1:-1]), ("x",))
     x = jax.device_put(np.array([5, 7], np.float32), NamedSharding(concrete, P("x")))
     np.testing.assert_array_equal(exported.call(x), [12])
+
+
+@pytest.mark.parametrize("count", [0, 2, 7, 8])
+def test_call_with_other_attributes_is_refused(count):
+    """The handler reads them by position."""
+    attributes = {f"name{index}": "text" for index in range(count)}
+    call = jax.ffi.ffi_call("jax_rocm_ar_psum", jax.ShapeDtypeStruct((4,), "float32"))
+    with pytest.raises(jax.errors.JaxRuntimeError, match="not the attributes of a call"):
+        call(**attributes)
