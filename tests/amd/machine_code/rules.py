@@ -31,6 +31,7 @@ class Anatomy:
         self.flow = Flow(kernel.instructions)
         self.loads = self.find(lambda i: i.opcode.startswith("global_load"))
         self.stores = self.find(lambda i: i.opcode.startswith("global_store"))
+        self.bulk_reads = self.find(lambda i: i.opcode == "global_load_dwordx4")
         self.barriers = self.find(lambda i: i.opcode == "s_barrier")
         self.drains = self.find(lambda i: i.opcode == "s_waitcnt" and "vmcnt(0)" in i.operands)
         self.clocks = self.find(lambda i: i.opcode == "s_memrealtime")
@@ -100,8 +101,7 @@ class Anatomy:
         """Of a pulled call: for the headers after which no data is read."""
         if "Pulled" not in self.words:
             return set()
-        reads = self.find(lambda i: i.opcode == "global_load_dwordx4")
-        return self.header_waits - self.flow.before(reads, avoiding=set())
+        return self.header_waits - self.flow.before(self.bulk_reads, avoiding=set())
 
     @functools.cached_property
     def data(self) -> set[int]:
@@ -223,7 +223,7 @@ def releases_before_bulk_headers(code: Anatomy) -> Iterator[str]:
     too_far = (code.stores - code.headers) | {0}
     opening = code.beginning if code.has_opening_round else set()
     before_data = code.flow.before(waits, avoiding=code.barriers)
-    for header in sorted(code.headers & before_data - opening):
+    for header in sorted((code.headers & before_data) - opening):
         places = {header}
         for name, step in steps.items():
             places = code.flow.last_before(places, step | too_far)
@@ -259,8 +259,8 @@ def closes_after_pulling(code: Anatomy) -> Iterator[str]:
         return
     if not code.closing_waits:
         yield "it waits for no header after its last read"
-    reads = code.find(lambda i: i.opcode == "global_load_dwordx4")
-    for clock in sorted(code.closing_waits & code.flow.after(reads, avoiding=code.barriers)):
+    unguarded = code.flow.after(code.bulk_reads, avoiding=code.barriers)
+    for clock in sorted(code.closing_waits & unguarded):
         yield f"the wait around {code[clock]} has no barrier after the reading"
 
 
