@@ -50,6 +50,12 @@ def test_groups_inside_a_host_use_the_kernels_and_those_across_hosts_lax():
         assert [worker.wait(120) for worker in workers] == [0] * 4
 
 
+@pytest.mark.parametrize("case", ["runs_new_shapes", "takes_turns"])
+def test_server_decodes_beside_its_chores(case):
+    result = python(TESTS / "scripts" / "server_life.py", case, "--seconds", 0, env=ON_CPU)
+    assert f"{case} survived" in result.stdout
+
+
 def test_exit_with_queued_work_and_no_shutdown():
     python(ENDINGS, "exit_with_queued_work", env=ON_CPU)
     launch(2, ENDINGS, "exit_with_queued_work")

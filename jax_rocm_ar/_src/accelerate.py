@@ -19,8 +19,6 @@ from jax_rocm_ar._src.runtime.topology import Topology
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 
-_ATTRIBUTES = "mhlo.frontend_attributes"
-
 
 def accelerate(f: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
     """Runs the collectives of `f` on our kernels, also those that XLA inserts for sharded arrays.
@@ -88,17 +86,7 @@ def _lower(ctx: mlir.LoweringRuleContext, x: ir.Value, *, chosen: options.Option
     if options.disabled():
         chosen = options.Options()
     topology = _topology(context.platforms[0], devices)
-    text = marker.Marker(tuple(device.id for device in devices), chosen, topology).encode()
-
-    attributes = context.module.operation.attributes
-    present: Any = attributes[_ATTRIBUTES] if _ATTRIBUTES in attributes else []  # noqa: SIM401
-    entries = {entry.name: entry.attr for entry in present}
-    if entries.setdefault(marker.KEY, ir.StringAttr.get(text)) != ir.StringAttr.get(text):
-        raise ValueError(
-            "One program calls accelerated functions under different options. accelerate applies "
-            "to the whole program, so put one `with options(...)` around all of them."
-        )
-    attributes[_ATTRIBUTES] = ir.DictAttr.get(entries)
+    marker.Marker(tuple(device.id for device in devices), chosen, topology).put_on(context.module)
     return [x]
 
 

@@ -1,15 +1,28 @@
 """Every private JAX import, and every difference between JAX's versions."""
 
+import functools
+import inspect
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
 import jax
-from jax._src import core, dispatch, distributed, effects, shard_map, source_info_util, xla_bridge
+from jax._src import (
+    compiler,
+    core,
+    dispatch,
+    distributed,
+    effects,
+    shard_map,
+    source_info_util,
+    xla_bridge,
+)
 from jax._src import mesh as mesh_lib
 from jax._src.lax import parallel
 from jax._src.lib import _jax, _xla
 from jax.extend import xla
 from jax.extend.core import Primitive
+from jax.extend.mlir import ir
 from jax.interpreters import mlir, partial_eval
 
 
@@ -120,6 +133,24 @@ def calling_line() -> tuple[str, int]:
     return (frame.file_name, frame.start_line) if frame else ("", 0)
 
 
+def around_compilation(
+    scope: Callable[[ir.Module, list[jax.Device]], AbstractContextManager[ir.Module]],
+) -> None:
+    """JAX then compiles the module that `scope` gives, or finds it in the persistent cache."""
+    original = compiler.compile_or_get_cached
+    signature = inspect.signature(original)
+
+    @functools.wraps(original)
+    def compile_or_get_cached(*args: Any, **kwargs: Any) -> Any:
+        call = signature.bind(*args, **kwargs)
+        given = call.arguments
+        with scope(given["computation"], list(given["executable_devices"])) as module:
+            given["computation"] = module
+            return original(*call.args, **call.kwargs)
+
+    compiler.compile_or_get_cached = compile_or_get_cached
+
+
 def register_cpu_pass(name: str, rewrite: Callable[[bytes], bytes | None]) -> None:
     """Unlike the public function since 0.11, this starts no backend."""
     _xla.register_xla_transform(name, xla.PipelineStage.PRE_SCHEDULER.value, rewrite)
@@ -139,6 +170,13 @@ def register_gpu_pass(platform: str, name: str, rewrite: Callable[[bytes], bytes
 def passes_lose_donation() -> bool:
     """Whether XLA forgets which arguments were donated when a pass hands a module back."""
     return jax.__version_info__ < (0, 11)
+
+
+def options_without_xla_kernels() -> dict[str, Any]:
+    """Compiler options that leave XLA's collectives to NCCL or RCCL. 0.11 ignores the older one."""
+    if jax.__version_info__ < (0, 11):
+        return {"xla_gpu_unsupported_use_all_reduce_one_shot_kernel": False}
+    return {"xla_gpu_experimental_use_collective_kernels": ""}
 
 
 def set_eager_shard_map_rule(primitive: Primitive, rule: Callable[..., Any]) -> None:

@@ -13,6 +13,9 @@ import jaxlib.version
 
 TARGET_PREFIX = "jax_rocm_ar_"
 GATE_TARGET = TARGET_PREFIX + "gate"
+RUN_TARGET = TARGET_PREFIX + "run"
+LOOP_END_TARGET = TARGET_PREFIX + "loop_end"
+HELPER_TARGETS = (GATE_TARGET, RUN_TARGET, LOOP_END_TARGET)
 _SYMMETRIC_CALLS = "write read put get signal wait barrier psum all_gather call in_order"
 OPERATIONS = (
     "psum",
@@ -100,12 +103,17 @@ def _import(extension: str) -> Backend:
 
 
 def register_targets(backend: Backend, platform: str) -> None:
-    module = backend.module
-    handlers = module.blocking_handlers() if platform == "cpu" else module.stream_handlers()
+    module, xla_platform = backend.module, _XLA_PLATFORMS[platform]
+    if platform == "cpu":
+        handlers = module.blocking_handlers()
+    else:
+        handlers = module.stream_handlers()
+        jax.ffi.register_ffi_type(TARGET_PREFIX + "site", module.site_state_type(), xla_platform)
+        jax.ffi.register_ffi_type(RUN_TARGET, module.run_state_type(), xla_platform)
+        jax.ffi.register_ffi_target(RUN_TARGET, module.run_handlers(), xla_platform)
+        jax.ffi.register_ffi_target(LOOP_END_TARGET, module.loop_end_handler(), xla_platform)
     for operation in OPERATIONS:
-        jax.ffi.register_ffi_target(
-            backend.target_prefix + operation, handlers, platform=_XLA_PLATFORMS[platform]
-        )
+        jax.ffi.register_ffi_target(backend.target_prefix + operation, handlers, xla_platform)
 
 
 @functools.cache

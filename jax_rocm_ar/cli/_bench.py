@@ -1,7 +1,9 @@
 """Time our collectives beside those of jax.lax.
 
 Each figure is a step of a chain inside one jit: a collective, then a multiplication. Every chain is
-also checked against jax.lax. Sizes are those of the operand on one rank.
+also checked against jax.lax. Sizes are those of the operand on one rank. The speed-up is over the
+fastest jax.lax: on GPUs that is XLA's own kernel or NCCL or RCCL, with or without XLA's flags that
+put collectives into graphs and make them synchronous.
 """
 
 import argparse
@@ -13,18 +15,16 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 from rich import box
 from rich.table import Table
 
 import jax_rocm_ar as jra
 from jax_rocm_ar.cli import _arguments
 from jax_rocm_ar.cli._arguments import UsageError, format_size
+from jax_rocm_ar.cli._baselines import NO_GRAPHS, XLA_KERNEL, baselines
 from jax_rocm_ar.cli._chain import OPERATIONS, Chain, Contender
 from jax_rocm_ar.cli._ranks import Ranks
 
-_NO_GRAPHS = {"xla_gpu_enable_command_buffer": ""}
-_NO_XLA_KERNEL = {"xla_gpu_unsupported_use_all_reduce_one_shot_kernel": False}
 _SWITCHES = {"on": [True], "off": [False], "both": [True, False]}
 
 
@@ -69,23 +69,25 @@ def _check_arguments(arguments: argparse.Namespace, ops: list[str]) -> None:
 
 
 def _measure(chain: Chain, graphs: bool, arguments: argparse.Namespace) -> dict[str, Any]:
-    flags = {} if graphs else _NO_GRAPHS
-    ours = Contender(jra, arguments.algorithm, arguments.fallback, flags)
-    contenders = [ours, Contender(lax, compiler_options=flags)]
-    # XLA's own one-shot all-reduce runs only among the GPUs of one process.
-    if chain.op == "psum" and chain.ranks.topology.platform != "cpu" and jax.process_count() == 1:
-        contenders.append(Contender(lax, compiler_options=flags | _NO_XLA_KERNEL))
+    ours = Contender(jra, arguments.algorithm, arguments.fallback, {} if graphs else NO_GRAPHS)
     chain.verify(ours)
-    our_time, *lax_times = chain.measure(contenders)
+    rivals = baselines(chain, graphs)
+    our_time, *timings = chain.measure([ours, *(rival.contender for rival in rivals)])
+    times = {str(rival): t.microseconds for rival, t in zip(rivals, timings, strict=True)}
+    fastest = min(times, key=times.__getitem__)
+    on_library = (times[str(rival)] for rival in rivals if rival.implementation != XLA_KERNEL)
     return {
         "op": chain.op,
         "nbytes": chain.nbytes,
         "graphs": graphs,
         "algorithm": our_time.algorithm,
         "ours_us": our_time.microseconds,
-        "lax_us": lax_times[0].microseconds,
-        "lax_without_xla_kernel_us": lax_times[1].microseconds if lax_times[1:] else None,
-        "speedup": min(time.microseconds for time in lax_times) / our_time.microseconds,
+        "lax_us": timings[0].microseconds,
+        "lax_on": rivals[0].implementation,
+        "lax_without_xla_kernel_us": next(on_library, None) if rivals[1:] else None,
+        "lax_variants_us": times,
+        "fastest_lax": fastest,
+        "speedup": times[fastest] / our_time.microseconds,
     }
 
 
@@ -94,15 +96,15 @@ def _table(title: str, rows: list[dict[str, Any]]) -> Table:
         "op": lambda row: row["op"] + ("" if row["graphs"] else ", no graphs"),
         "size": lambda row: format_size(row["nbytes"]),
         "algorithm": lambda row: row["algorithm"],
-        "jax.lax": lambda row: f"{row['lax_us']:.1f}",
-        "(XLA's kernel off)": lambda row: (
-            f"{row['lax_without_xla_kernel_us'] or row['lax_us']:.1f}"
+        "jax.lax": lambda row: f"{row['lax_us']:.1f} ({row['lax_on']})",
+        "fastest jax.lax": lambda row: (
+            f"{row['lax_variants_us'][row['fastest_lax']]:.1f} ({row['fastest_lax']})"
         ),
         "ours": lambda row: f"{row['ours_us']:.1f}",
         "speed-up": lambda row: f"{row['speedup']:.2f}x",
     }
-    if not any(row["lax_without_xla_kernel_us"] for row in rows):
-        del columns["(XLA's kernel off)"]
+    if all(len(row["lax_variants_us"]) == 1 for row in rows):
+        del columns["fastest jax.lax"]
     table = Table(title=title, caption="microseconds per step", box=box.SIMPLE, pad_edge=False)
     for name in columns:
         table.add_column(name, justify="left" if name in ("op", "algorithm") else "right")

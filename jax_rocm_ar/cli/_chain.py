@@ -111,22 +111,22 @@ class Chain:
                 "jax.lax. Please report this, with the output of `jax-rocm-ar doctor`."
             )
 
-    def measure(self, contenders: list[Contender]) -> list[Timing]:
-        x = self._input()
+    def _factor(self) -> jax.Array:
         # With one factor for all, XLA would see that a sum of equal values needs no traffic.
         growth = self.group_size if self.op in ("psum", "psum_scatter") else 1
-        factor = self.ranks.spread(lambda r: np.array(1 / growth, self.dtype))
+        return self.ranks.spread(lambda r: np.array(1 / growth, self.dtype))
 
-        def compile_chain(contender: Contender) -> Any:
-            def chain(x: jax.Array, factor: jax.Array) -> jax.Array:
-                for _ in range(self.steps):
-                    x = self._collective(contender.library, x) * factor
-                return x
+    def compile(self, contender: Contender) -> Any:
+        def chain(x: jax.Array, factor: jax.Array) -> jax.Array:
+            for _ in range(self.steps):
+                x = self._collective(contender.library, x) * factor
+            return x
 
-            return self._compile(contender, chain, x, factor, donate_argnums=0)
+        return self._compile(contender, chain, self._input(), self._factor(), donate_argnums=0)
 
-        programs = [compile_chain(contender) for contender in contenders]
-        medians = median_seconds(self.ranks, programs, x, factor)
+    def measure(self, contenders: list[Contender]) -> list[Timing]:
+        programs = [self.compile(contender) for contender in contenders]
+        medians = median_seconds(self.ranks, programs, self._input(), self._factor())
         return [
             Timing(
                 1e6 * seconds / self.steps,

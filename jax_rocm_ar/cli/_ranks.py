@@ -105,11 +105,9 @@ class Ranks:
         )
 
     def describe(self) -> str:
-        kind = self.devices[0].device_kind
-        if "shared" in self.topology.links.values():
-            return f"{self.count} ranks sharing {kind}, {jax.process_count()} processes"
-        processes = jax.process_count()
-        return f"{self.count} x {kind}, {processes} process{'es' * (processes > 1)}"
+        kind, processes = self.devices[0].device_kind, jax.process_count()
+        devices = "ranks sharing" if "shared" in self.topology.links.values() else "x"
+        return f"{self.count} {devices} {kind}, {processes} process{'es' * (processes > 1)}"
 
 
 def local_rows(array: jax.Array) -> np.ndarray:

@@ -12,6 +12,7 @@ import pytest
 
 from amd.machine_code import locations
 from amd.machine_code.kernels import read_kernels
+from amd.plugin import libraries
 from amd.stand_in import build
 from amd.stand_in.host import Host
 
@@ -25,6 +26,11 @@ def _needed(thing, reason):
 @pytest.fixture(scope="session")
 def hip_extension():
     return _needed(locations.installed_extension(), "no HIP backend was built; see docs/amd.md")
+
+
+@pytest.fixture(scope="session")
+def rocm_plugin():
+    return _needed(libraries.plugin_binaries(), "JAX's ROCm plugin is absent; see docs/amd.md")
 
 
 @pytest.fixture(scope="session")

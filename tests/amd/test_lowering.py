@@ -1,7 +1,5 @@
 """What JAX is told about the platform "rocm". None of it needs a GPU or a HIP compiler."""
 
-import types
-
 import jax
 import numpy as np
 import pytest
@@ -58,13 +56,15 @@ def test_stream_handlers_are_registered_under_the_name_that_the_plugin_reads(mon
     """JAX queues a platform's targets until its plugin, which says "ROCM", hands in a registry."""
     monkeypatch.setattr(xla_client, "_custom_callback", {})
     monkeypatch.setattr(xla_client, "_custom_callback_handler", {})
-    handlers = native.backend("cpu").module.stream_handlers()
-    module = types.SimpleNamespace(stream_handlers=lambda: handlers)
-    native.register_targets(native.Backend(module), "rocm")
+    monkeypatch.setattr(xla_client, "_custom_type_id", {})
+    monkeypatch.setattr(xla_client, "_custom_type_id_handler", {})
+    native.register_targets(native.backend("cpu"), "rocm")
 
     received = {}
     xla_client.register_custom_call_handler(
         "ROCM", lambda name, stages, *rest, **named: received.update({name: stages})
     )
     assert set(received) >= {f"jax_rocm_ar_{op}" for op in CALLS}
+    assert set(received.pop(native.RUN_TARGET)) == {"prepare", "execute"}
+    del received[native.LOOP_END_TARGET]
     assert all(set(s) == {"instantiate", "initialize", "execute"} for s in received.values())

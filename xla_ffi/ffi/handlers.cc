@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <stdexcept>
 
-#include "ffi/first_run.h"
 #include "ffi/site.h"
 #include "kernels/registry.h"
 
@@ -12,18 +11,13 @@ namespace {
 
 namespace ffi = xla::ffi;
 
-auto& first_runs = *new FirstRuns;
 auto& on_first_load = *new std::function<void()>;
 
-template <typename Body>
-ffi::Error Guarded(Body body) {
-  try {
-    body();
-    return ffi::Error::Success();
-  } catch (const std::exception& error) {
-    return {ffi::ErrorCode::kFailedPrecondition, std::string("jax_rocm_ar: ") + error.what()};
-  }
-}
+// XLA keeps one for each call site of a loaded program.
+struct SiteState {
+  static inline ffi::TypeId id = {};
+  Rendezvous::History history;
+};
 
 bool IsToken(const ffi::RemainingArgs& operands, size_t index) {
   return operands.get<ffi::Token>(index).has_value();
@@ -72,15 +66,6 @@ void Launch(const Site& site, const Execution& execution) {
   }
 }
 
-void MeetInFirstRun(const Group& group, FirstRuns::Point point, ffi::RunId run) {
-  uint32_t threads = 1, lowest_slot = group.slot;
-  for (const uint32_t slot : std::span(group.slots, group.size - 1)) {
-    threads += Runtime::Instance().IsLocal(slot);
-    lowest_slot = std::min(lowest_slot, slot);
-  }
-  if (threads > 1) first_runs.Meet(group.signature, lowest_slot, point, run.run_id, threads);
-}
-
 void ThrowIfFaulted(const Site& site) { Runtime::Instance().ThrowIfReported(site.device()); }
 
 // Runs once for each call site, also in programs that come from a cache or a file.
@@ -89,29 +74,32 @@ ffi::Error Instantiate(Attributes attributes) {
     const uint32_t signature = ReadPlanHead(attributes).signature;
     Runtime& runtime = Runtime::Instance();
     runtime.reporter().NameCall(signature, attributes.description);
-    if (platform::kIsGpu) first_runs.Expect(signature);
     if (!runtime.has_started() && on_first_load) on_first_load();
   });
 }
 
-// Runs before every execution, even one that only replays a graph.
-ffi::Error Initialize(int32_t ordinal, ffi::RunId run, Attributes attributes) {
-  return Guarded([&] {
-    const Site site(ordinal, attributes);
-    ThrowIfFaulted(site);
-    MeetInFirstRun(site.group(), FirstRuns::Point::kBeforeProgram, run);
-  });
+ffi::ErrorOr<std::unique_ptr<SiteState>> InstantiateOnStream(Attributes attributes) {
+  if (ffi::Error error = Instantiate(attributes); error.failure()) return ffi::Unexpected(error);
+  return std::make_unique<SiteState>();
 }
 
-ffi::Error ExecuteOnStream(platform::Stream stream, int32_t ordinal, ffi::RunId run,
+// Runs before every execution, even one that only replays a graph.
+ffi::Error Initialize(int32_t ordinal, Attributes attributes) {
+  return Guarded([&] { ThrowIfFaulted(Site(ordinal, attributes)); });
+}
+
+ffi::Error ExecuteOnStream(platform::Stream stream, int32_t ordinal, SiteState* state,
                            ffi::RemainingArgs operands, ffi::RemainingRets results,
                            Attributes attributes) {
   return Guarded([&] {
     const Site site(ordinal, attributes);
+    Runtime& runtime = Runtime::Instance();
+    const Awaits awaits =
+        site.family() == Family::kSymmetric ? AwaitedBySymmetric(site) : Awaits::kSameCall;
+    Rendezvous::Call call(runtime.rendezvous(), site.device(), stream,
+                          runtime.LocalPeers(site.group()), awaits, state->history);
     Launch(site, {stream, operands, results});
-    // A put needs no other half, and other ranks may be in another branch.
-    if (attributes.kernel == "put") return;
-    MeetInFirstRun(site.group(), FirstRuns::Point::kAfterLaunch, run);
+    call.Launched();
   });
 }
 
@@ -136,15 +124,17 @@ constexpr auto kStaysInGraphs = ffi::Traits::kCmdBufferCompatible;
 
 XLA_FFI_DEFINE_HANDLER(kInstantiate, Instantiate, ffi::Ffi::BindInstantiate().Attrs<Attributes>());
 
-XLA_FFI_DEFINE_HANDLER(
-    kInitialize, Initialize,
-    ffi::Ffi::BindInitialize().Ctx<ffi::DeviceOrdinal>().Ctx<ffi::RunId>().Attrs<Attributes>());
+XLA_FFI_DEFINE_HANDLER(kInstantiateOnStream, InstantiateOnStream,
+                       ffi::Ffi::BindInstantiate().Attrs<Attributes>());
+
+XLA_FFI_DEFINE_HANDLER(kInitialize, Initialize,
+                       ffi::Ffi::BindInitialize().Ctx<ffi::DeviceOrdinal>().Attrs<Attributes>());
 
 XLA_FFI_DEFINE_HANDLER(kExecuteOnStream, ExecuteOnStream,
                        ffi::Ffi::Bind()
                            .Ctx<ffi::PlatformStream<platform::Stream>>()
                            .Ctx<ffi::DeviceOrdinal>()
-                           .Ctx<ffi::RunId>()
+                           .Ctx<ffi::State<SiteState>>()
                            .RemainingArgs()
                            .RemainingRets()
                            .Attrs<Attributes>(),
@@ -160,8 +150,10 @@ XLA_FFI_DEFINE_HANDLER(kGate, Gate, ffi::Ffi::Bind().RemainingArgs().RemainingRe
 }  // namespace
 
 XLA_FFI_Handler_Bundle StreamHandlers() {
-  return {kInstantiate, nullptr, kInitialize, kExecuteOnStream};
+  return {kInstantiateOnStream, nullptr, kInitialize, kExecuteOnStream};
 }
+
+StateType SiteStateType() { return StateType::Of<SiteState>(); }
 
 XLA_FFI_Handler_Bundle BlockingHandlers() {
   return {kInstantiate, nullptr, nullptr, kExecuteBlocking};

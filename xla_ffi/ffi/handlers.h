@@ -3,12 +3,13 @@
 
 #include <functional>
 
-#include "xla/ffi/api/c_api.h"
+#include "ffi/binding.h"
 
 namespace jra {
 
 // For a GPU: launches on XLA's stream, and may be captured into a graph.
 XLA_FFI_Handler_Bundle StreamHandlers();
+StateType SiteStateType();
 // For XLA's CPU runtime: takes and returns a token, and returns when the result is there.
 XLA_FFI_Handler_Bundle BlockingHandlers();
 // Does nothing. The compiler pass orders loops and XLA's own collectives with it.

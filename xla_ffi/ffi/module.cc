@@ -6,6 +6,7 @@
 #include <nanobind/stl/vector.h>
 
 #include "ffi/handlers.h"
+#include "ffi/runs.h"
 #include "protocol/table.h"
 #include "runtime/pool.h"
 #include "runtime/runtime.h"
@@ -22,10 +23,18 @@ nb::capsule Capsule(XLA_FFI_Handler* handler) { return {reinterpret_cast<void*>(
 
 nb::dict Capsules(XLA_FFI_Handler_Bundle bundle) {
   nb::dict stages;
-  stages["instantiate"] = Capsule(bundle.instantiate);
+  if (bundle.instantiate) stages["instantiate"] = Capsule(bundle.instantiate);
+  if (bundle.prepare) stages["prepare"] = Capsule(bundle.prepare);
   if (bundle.initialize) stages["initialize"] = Capsule(bundle.initialize);
   stages["execute"] = Capsule(bundle.execute);
   return stages;
+}
+
+nb::dict Capsules(StateType type) {
+  nb::dict parts;
+  parts["type_id"] = nb::capsule(type.id);
+  parts["type_info"] = nb::capsule(type.info);
+  return parts;
 }
 
 nb::tuple AsTuple(const platform::Handle& handle) {
@@ -35,6 +44,10 @@ nb::tuple AsTuple(const platform::Handle& handle) {
 void DefineHandlers(nb::module_& module) {
   module.def("stream_handlers", [] { return Capsules(StreamHandlers()); });
   module.def("blocking_handlers", [] { return Capsules(BlockingHandlers()); });
+  module.def("run_handlers", [] { return Capsules(RunHandlers()); });
+  module.def("loop_end_handler", [] { return Capsule(LoopEndHandler()); });
+  module.def("site_state_type", [] { return Capsules(SiteStateType()); });
+  module.def("run_state_type", [] { return Capsules(RunStateType()); });
   module.def("gate_handler", [] { return Capsule(GateHandler()); });
   // The caller keeps the function alive: a reference of ours would outlive the interpreter.
   module.def("on_first_load", [](nb::handle start) {
@@ -83,6 +96,12 @@ void DefineSetUp(nb::module_& module) {
   module.def("greetings", [](uint32_t slot) { return TheRuntime().InSlot(slot).Greetings(); });
 }
 
+// For a call that allocates, maps or frees while other threads may be running programs.
+struct BetweenRuns {
+  nb::gil_scoped_release without_gil;
+  std::vector<std::unique_lock<std::mutex>> paused = TheRuntime().rendezvous().PauseRuns();
+};
+
 // Pools go by number, since a class could be bound by only one of the extensions in a process.
 // Those that are open at exit are never destroyed: queued work may still use them.
 void DefinePools(nb::module_& module) {
@@ -91,17 +110,21 @@ void DefinePools(nb::module_& module) {
   module.def(
       "allocate_pool",
       [](uint64_t pool, uint32_t slot) { pools.at(pool).Allocate(TheRuntime().InSlot(slot)); },
-      WithoutGil());
+      nb::call_guard<BetweenRuns>());
   module.def("export_pool", [](uint64_t pool, uint32_t slot) {
     return AsTuple(pools.at(pool).Export(TheRuntime().InSlot(slot)));
   });
   module.def("import_pool",
              [](uint64_t pool, uint32_t slot, uint32_t peer, nb::bytes bytes, int descriptor) {
-               pools.at(pool).Import(TheRuntime().InSlot(slot), peer,
-                                     {std::string(bytes.c_str(), bytes.size()), descriptor});
+               const platform::Handle handle = {{bytes.c_str(), bytes.size()}, descriptor};
+               const BetweenRuns between_runs;
+               pools.at(pool).Import(TheRuntime().InSlot(slot), peer, handle);
              });
-  module.def("close_imports", [](uint64_t pool) { pools.at(pool).CloseImports(); }, WithoutGil());
-  module.def("remove_pool", [](uint64_t pool) { pools.erase(pool); }, WithoutGil());
+  module.def(
+      "close_imports", [](uint64_t pool) { pools.at(pool).CloseImports(); },
+      nb::call_guard<BetweenRuns>());
+  module.def(
+      "remove_pool", [](uint64_t pool) { pools.erase(pool); }, nb::call_guard<BetweenRuns>());
   module.def(
       "publish",
       [](uint64_t pool, uint32_t slot, uint32_t index, uint64_t key, size_t begin, size_t offset,
@@ -115,12 +138,15 @@ void DefinePools(nb::module_& module) {
 }
 
 void DefineLifecycle(nb::module_& module) {
-  module.def("start", [](double timeout, std::vector<uint64_t> open,
-                         const std::vector<std::pair<int, uint64_t>>& sockets, bool interrupts) {
-    std::vector<Lifeline> lifelines;
-    for (const auto& [descriptor, slots] : sockets) lifelines.push_back({descriptor, slots});
-    TheRuntime().Start(timeout, std::move(open), std::move(lifelines), interrupts);
-  });
+  module.def(
+      "start",
+      [](double timeout, std::vector<uint64_t> open,
+         const std::vector<std::pair<int, uint64_t>>& sockets, bool interrupts) {
+        std::vector<Lifeline> lifelines;
+        for (const auto& [descriptor, slots] : sockets) lifelines.push_back({descriptor, slots});
+        TheRuntime().Start(timeout, std::move(open), std::move(lifelines), interrupts);
+      },
+      WithoutGil());
   module.def("set_timeout", [](double seconds) { TheRuntime().SetTimeout(seconds); });
   module.def("hurry", [] { TheRuntime().Hurry(); });
   module.def("stop", [] { TheRuntime().Stop(); }, WithoutGil());

@@ -76,4 +76,7 @@ void ExecuteCollective(const Site& site, const Execution& execution);
 void ExecuteSymmetric(const Site& site, const Execution& execution);
 void ExecuteOptimizer(const Site& site, const Execution& execution);
 
+// The other families' kernels all wait for the same call on their peers.
+Awaits AwaitedBySymmetric(const Site& site);
+
 }  // namespace jra

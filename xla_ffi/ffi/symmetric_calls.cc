@@ -55,6 +55,15 @@ TransferArguments Transfer(const Site& site, const Plan& plan, const Registered&
 
 }  // namespace
 
+Awaits AwaitedBySymmetric(const Site& site) {
+  if (static_cast<Signalling>(site.PlanAs<Plan>().signalling) == Signalling::kAwait) {
+    return Awaits::kSignal;
+  }
+  const std::string_view kernel = site.attributes().kernel;
+  const bool is_one_sided = kernel == "put" || kernel == "get" || kernel == "table";
+  return is_one_sided ? Awaits::kNothing : Awaits::kSameCall;
+}
+
 void ExecuteSymmetric(const Site& site, const Execution& execution) {
   const Plan& plan = site.PlanAs<Plan>();
   Require(plan.row_bytes > 0 && plan.bytes >= 0 && plan.offset >= 0 &&

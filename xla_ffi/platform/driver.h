@@ -54,6 +54,10 @@ std::shared_ptr<void> CreateStream(int device);
 void Copy(int device, Stream stream, void* to, const void* from, size_t bytes);
 void Zero(int device, Stream stream, void* memory, size_t bytes);
 void Synchronize(int device, Stream stream);
+// Whether launches on it go into a graph.
+bool IsCapturing(Stream stream);
+// Whether all its work has ended, well or badly. The thread may be capturing on another stream.
+bool IsIdle(int device, Stream stream);
 
 // Loading a kernel can wait for running ones, so it must not happen at the first launch.
 void Preload(int device, const void* entry);

@@ -160,6 +160,23 @@ void Synchronize(int device, Stream stream) {
   JRA_GPU_CALL(StreamSynchronize, static_cast<GpuStream>(stream));
 }
 
+bool IsCapturing(Stream stream) {
+  auto status = JRA_GPU(StreamCaptureStatusNone);
+  JRA_GPU_CALL(StreamIsCapturing, static_cast<GpuStream>(stream), &status);
+  return status != JRA_GPU(StreamCaptureStatusNone);
+}
+
+bool IsIdle(int device, Stream stream) {
+  OnDevice scope(device);
+  // In the usual modes, a query would invalidate a capture that is under way.
+  auto mode = JRA_GPU(StreamCaptureModeRelaxed);
+  JRA_GPU_CALL(ThreadExchangeStreamCaptureMode, &mode);
+  const auto status = JRA_GPU(StreamQuery)(static_cast<GpuStream>(stream));
+  vendor::ForgetLastError();
+  JRA_GPU_CALL(ThreadExchangeStreamCaptureMode, &mode);
+  return status != JRA_GPU(ErrorNotReady);
+}
+
 void Preload(int device, const void* entry) {
   OnDevice scope(device);
   JRA_GPU(FuncAttributes) attributes;

@@ -93,6 +93,8 @@ std::shared_ptr<void> CreateStream(int) { return nullptr; }
 void Copy(int, Stream, void* to, const void* from, size_t bytes) { std::memcpy(to, from, bytes); }
 void Zero(int, Stream, void* memory, size_t bytes) { std::memset(memory, 0, bytes); }
 void Synchronize(int, Stream) {}
+bool IsCapturing(Stream) { return false; }
+bool IsIdle(int, Stream) { return true; }
 
 void Preload(int, const void*) {}
 

@@ -99,6 +99,12 @@ void Device::SetPatience(double seconds, FaultKind kind) {
   std::atomic_ref(page().patience).store(ticks << 8 | static_cast<uint8_t>(kind));
 }
 
+bool Device::MayWaitLonger(std::chrono::duration<double> waited) const {
+  const uint64_t patience = std::atomic_ref(page().patience).load();
+  return static_cast<FaultKind>(patience & 0xff) == FaultKind::kTimeout &&
+         waited.count() * ticks_per_second_ < (patience >> 8) && !ReportedFault();
+}
+
 void Device::MarkDeparted(uint64_t slots, uint64_t dead_slots) {
   std::atomic_ref(page().departed).fetch_or(slots);
   std::atomic_ref(page().dead).fetch_or(dead_slots);

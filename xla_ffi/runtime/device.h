@@ -3,6 +3,7 @@
 
 #include <array>
 #include <atomic>
+#include <chrono>
 #include <mutex>
 #include <optional>
 #include <vector>
@@ -39,6 +40,8 @@ class Device {
 
   // A wait that lasts longer ends with a fault of that kind.
   void SetPatience(double seconds, FaultKind kind);
+  // The same bound for a wait of the host's, which also ends with a fault, Ctrl-C or shutdown().
+  bool MayWaitLonger(std::chrono::duration<double> waited) const;
   void MarkDeparted(uint64_t slots, uint64_t dead_slots);
 
   // What a kernel of this device has reported. Costs one load.

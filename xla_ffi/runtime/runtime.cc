@@ -46,6 +46,7 @@ void Runtime::AddDevice(uint32_t slot, int xla_ordinal, int hardware) {
   auto device = std::make_unique<Device>(hardware, slot, members_.size());
   by_ordinal_[xla_ordinal] = device.get();
   devices_[slot] = std::move(device);
+  local_slots_ |= SlotSet{1} << slot;
 }
 
 Device& Runtime::InSlot(uint32_t slot) {
@@ -85,6 +86,7 @@ void Runtime::Start(double timeout_seconds, std::vector<uint64_t> open,
       if (getpid() == owner) Instance().watchdog_.reset();
     });
   }
+  rendezvous_.Open();
   running_ = true;
 }
 
@@ -97,6 +99,7 @@ void Runtime::Hurry() { hurry_from_ = Clock::now() + kShutdownGrace; }
 
 void Runtime::Stop() {
   running_ = false;
+  rendezvous_.Close();
   watchdog_.reset();
 }
 
@@ -124,15 +127,35 @@ void Runtime::Spread(Device& device, Fault fault) {
   }
 }
 
+Device* Runtime::FindDevice(int xla_ordinal) {
+  if (!running_) return nullptr;
+  const auto found = by_ordinal_.find(xla_ordinal);
+  return found == by_ordinal_.end() ? nullptr : found->second;
+}
+
+SlotSet Runtime::LocalPeers(const Group& group) const {
+  SlotSet peers = 0;
+  for (const uint32_t slot : std::span(group.slots, group.size - 1)) peers |= SlotSet{1} << slot;
+  return peers & local_slots_;
+}
+
+SlotSet Runtime::LocalPeers(const Device& device, std::span<const int64_t> ids) const {
+  SlotSet slots = 0;
+  for (const auto& [slot, local] : devices_) {
+    if (std::ranges::count(ids, IdOf(slot))) slots |= SlotSet{1} << slot;
+  }
+  const SlotSet own = SlotSet{1} << device.slot();
+  return slots & own ? slots & ~own : 0;
+}
+
 Device& Runtime::DeviceFor(int xla_ordinal) {
+  if (Device* device = FindDevice(xla_ordinal)) return *device;
   if (!running_) {
     throw std::runtime_error(
         "jax_rocm_ar is not initialised, or has been shut down. Call jax_rocm_ar.init() in every "
         "process, after jax.distributed.initialize() if there are several.");
   }
-  const auto found = by_ordinal_.find(xla_ordinal);
-  if (found == by_ordinal_.end()) RefuseOtherDevices(xla_ordinal, " has no arena");
-  return *found->second;
+  RefuseOtherDevices(xla_ordinal, " has no arena");
 }
 
 Group Runtime::GroupOf(const Device& device, std::span<const int64_t> groups) const {
@@ -160,8 +183,15 @@ Group Runtime::GroupOf(const Device& device, std::span<const int64_t> groups) co
 
 std::string Runtime::Explain(const Device& device, Fault fault) const {
   const bool own = fault.reporter_slot == device.slot();
-  return reporter_.Explain(fault, own ? device.PeerSignature(fault.peer_slot) : 0,
-                           timeout_seconds_);
+  std::string text =
+      reporter_.Explain(fault, own ? device.PeerSignature(fault.peer_slot) : 0, timeout_seconds_);
+  if (platform::kIsGpu && static_cast<FaultKind>(fault.kind) == FaultKind::kTimeout &&
+      fault.peer_rank < kAnyReader && IsLocal(fault.reporter_slot) && IsLocal(fault.peer_slot)) {
+    text +=
+        " Both GPUs are in this process: if another thread was compiling, or running a new program "
+        "on one GPU, it may have kept the driver from launching. See docs/sharp-bits.md.";
+  }
+  return text;
 }
 
 void Runtime::ThrowIfReported(const Device& device) const {

@@ -12,6 +12,7 @@
 
 #include "runtime/device.h"
 #include "runtime/imports.h"
+#include "runtime/rendezvous.h"
 #include "runtime/reporter.h"
 #include "runtime/watchdog.h"
 
@@ -44,6 +45,12 @@ class Runtime {
   void Stop();
   bool has_started() const { return has_started_; }
 
+  // Null while the runtime is stopped, or if the device has no arena.
+  Device* FindDevice(int xla_ordinal);
+  // The device's peers in this process, among a group or among the devices with these ids.
+  SlotSet LocalPeers(const Group& group) const;
+  SlotSet LocalPeers(const Device& device, std::span<const int64_t> ids) const;
+
   // These throw std::runtime_error, with the cause and the cure.
   Device& DeviceFor(int xla_ordinal);
   // `groups` lists each group's size and then its members' ids.
@@ -54,8 +61,9 @@ class Runtime {
   std::optional<std::string> FindFault();
 
   int64_t IdOf(uint32_t slot) const { return members_[slot].id; }
-  bool IsLocal(uint32_t slot) const { return devices_.contains(slot); }
+  bool IsLocal(uint32_t slot) const { return slot < kMaxSlots && local_slots_ >> slot & 1; }
   Reporter& reporter() { return reporter_; }
+  Rendezvous& rendezvous() { return rendezvous_; }
 
  private:
   void Observe(std::optional<Watchdog::Observation> news);
@@ -65,10 +73,12 @@ class Runtime {
   std::vector<Member> members_;
   std::map<uint32_t, std::unique_ptr<Device>> devices_;
   std::map<int, Device*> by_ordinal_;
+  SlotSet local_slots_ = 0;
   Imports imports_;
   std::vector<uint64_t> open_;
   std::atomic<double> timeout_seconds_ = 0;
   Reporter reporter_;
+  Rendezvous rendezvous_;
   std::atomic<bool> running_ = false;
   std::atomic<bool> has_started_ = false;
   std::atomic<std::chrono::steady_clock::time_point> hurry_from_;

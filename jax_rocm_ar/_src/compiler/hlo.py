@@ -42,7 +42,7 @@ COLLECTIVES = {
 
 def is_our_collective(instruction: Any) -> bool:
     target = instruction.custom_call_target
-    return target.startswith(native.TARGET_PREFIX) and target != native.GATE_TARGET
+    return target.startswith(native.TARGET_PREFIX) and target not in native.HELPER_TARGETS
 
 
 def is_xla_collective(instruction: Any) -> bool:

@@ -9,6 +9,8 @@ import hashlib
 import json
 from typing import Any
 
+from jax.extend.mlir import ir
+
 from jax_rocm_ar._src import calls, selection, thresholds
 from jax_rocm_ar._src.compiler import hlo
 from jax_rocm_ar._src.options import Options
@@ -16,6 +18,7 @@ from jax_rocm_ar._src.runtime.topology import Topology
 from jax_rocm_ar._src.version import __version__
 
 KEY = "jax_rocm_ar_accelerate"
+_ATTRIBUTES = "mhlo.frontend_attributes"
 
 _topologies: dict[str, Topology] = {}  # by digest
 
@@ -56,6 +59,25 @@ class Marker:
         _topologies[digest] = self.topology
         options = dataclasses.asdict(self.options)
         return json.dumps({"devices": self.devices, "options": options, "digest": digest})
+
+    def put_on(self, module: ir.Module) -> None:
+        entries, text = frontend_attributes(module.operation), ir.StringAttr.get(self.encode())
+        if entries.setdefault(KEY, text) != text:
+            raise ValueError(
+                "One program calls accelerated functions under different options. accelerate "
+                "applies to the whole program, so put one `with options(...)` around all of them."
+            )
+        module.operation.attributes[_ATTRIBUTES] = ir.DictAttr.get(entries)
+
+
+def frontend_attributes(operation: Any) -> dict[str, ir.Attribute]:
+    attributes = operation.attributes
+    present: Any = attributes[_ATTRIBUTES] if _ATTRIBUTES in attributes else []  # noqa: SIM401
+    return {entry.name: entry.attr for entry in present}
+
+
+def is_on(module: ir.Module) -> bool:
+    return KEY in frontend_attributes(module.operation)
 
 
 def marker_of(module: Any) -> Marker | None:

@@ -5,6 +5,7 @@ waiting for this one's next `gather`.
 """
 
 import contextlib
+import os
 import secrets
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -19,7 +20,8 @@ _UNREACHABLE = "their processes cannot connect; they need one user and one netwo
 
 
 def hardware_ordinal(device: jax.Device) -> int:
-    return device.local_hardware_id
+    # tools/several_devices.c shows the first GPU to XLA as that many devices.
+    return 0 if os.environ.get("JRA_TEST_DEVICES") else device.local_hardware_id
 
 
 def _xla_ordinal(device: jax.Device) -> int:

@@ -104,6 +104,20 @@ hipError_t hipStreamEndCapture(hipStream_t, hipGraph_t*) {
   });
 }
 
+hipError_t hipStreamIsCapturing(hipStream_t handle, hipStreamCaptureStatus* status) {
+  return Call(__func__, [&](Process& process) {
+    const bool is_capturing = &process.StreamOf(handle) == process.capturing;
+    *status = is_capturing ? hipStreamCaptureStatusActive : hipStreamCaptureStatusNone;
+    return hipSuccess;
+  });
+}
+
+// Only the handlers for streams call these two, and they do not run over this stand-in.
+hipError_t hipStreamQuery(hipStream_t) { return hipErrorNotSupported; }
+hipError_t hipThreadExchangeStreamCaptureMode(hipStreamCaptureMode*) {
+  return hipErrorNotSupported;
+}
+
 // As in HIP, this loads the kernel's whole module, on the current device alone.
 hipError_t hipFuncGetAttributes(hipFuncAttributes* attributes, const void* entry) {
   return Call(__func__, [&](Process& process) {
