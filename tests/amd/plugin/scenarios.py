@@ -7,6 +7,7 @@ how many collectives a device should have launched.
 """
 
 import ctypes
+import gc
 import itertools
 import json
 import sys
@@ -61,7 +62,7 @@ def waits_for_signals(options):
 
     def body(buffer, x):
         for _ in range(3):
-            buffer.put(x[None], "x", (lax.axis_index("x") + 1) % ranks.count, signal=0)
+            buffer.put(x[None], "x", peer=(lax.axis_index("x") + 1) % ranks.count, signal=0)
             x = jnp.sin(buffer.read(signal=0)[0] * next(_numbers))
         return x
 
@@ -164,6 +165,7 @@ def _beside_runs(options, work):
     program = ranks.compile(layers, rows, compiler_options=options)
     other = threading.Thread(target=work)
     run(program, 2)
+    gc.collect()
     other.start()
     runs = 2
     while other.is_alive():
@@ -173,11 +175,9 @@ def _beside_runs(options, work):
 
 
 def new_programs_in_another_thread(options):
-    def work():
-        for _ in range(4):
-            run(jax.jit(lambda x: x * next(_numbers)), 1)
-
-    return _beside_runs(options, work)
+    """They stay alive: a program that is dropped unloads its modules in the dropping thread."""
+    programs = [jax.jit(lambda x: x * next(_numbers)) for _ in range(4)]
+    return _beside_runs(options, lambda: [run(program, 1) for program in programs])
 
 
 def pools_in_another_thread(options):
