@@ -1,6 +1,8 @@
 """`accelerate`: an identity primitive whose lowering marks the program for our compiler pass."""
 
+import dataclasses
 import functools
+import zlib
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
@@ -11,13 +13,19 @@ from jax.extend.core import Primitive
 from jax.extend.mlir import ir
 from jax.interpreters import ad, batching, mlir
 
-from jax_rocm_ar._src import compat, native, options
-from jax_rocm_ar._src.compiler import hook, marker
+from jax_rocm_ar._src import compat, native, options, sites
+from jax_rocm_ar._src.compiler import marker
 from jax_rocm_ar._src.runtime import discovery, lifecycle
 from jax_rocm_ar._src.runtime.topology import Topology
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
+
+
+@dataclasses.dataclass(frozen=True)
+class _Request:
+    options: options.Options
+    stack: sites.Stack
 
 
 def accelerate(f: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
@@ -32,7 +40,8 @@ def accelerate(f: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
 
     @functools.wraps(f, updated=())
     def accelerated(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
-        mark = functools.partial(_mark_p.bind, chosen=options.current())
+        request = _Request(options.current(), sites.definition_of(f) + sites.traced_stack())
+        mark = functools.partial(_mark_p.bind, request=request)
         mark(np.float32(0))  # Results alone would not do: there may be none.
         return _mark_floats(mark, f(*args, **kwargs))
 
@@ -53,8 +62,10 @@ def _mark_floats(mark: Callable[[Any], Any], results: Any) -> Any:
     return jax.tree.map(visit, results, is_leaf=has_identity)
 
 
-def _outside_jit(*args: Any, chosen: options.Options) -> Any:
-    if not jax.config.jax_disable_jit:
+def _outside_jit(*args: Any, request: _Request) -> Any:
+    # With the last two, JAX runs a program again without jit to find the operation at fault.
+    flags = ("jax_disable_jit", "jax_debug_nans", "jax_debug_infs")
+    if not any(getattr(jax.config, flag) for flag in flags):
         raise TypeError(
             "accelerate works on compiled programs, and this call is outside jit. "
             "Write jax.jit(jax_rocm_ar.accelerate(f))."
@@ -69,11 +80,10 @@ def _topology(platform: str, devices: list[jax.Device]) -> Topology:
         return Topology(platform, problem=native.backend(platform).problem)
     if compat.platform_of(devices[0]) != platform:
         return Topology.assumed(platform, [device.id for device in devices])
-    hook.register(platform)
     return lifecycle.start_if_alone(platform)
 
 
-def _lower(ctx: mlir.LoweringRuleContext, x: ir.Value, *, chosen: options.Options) -> Any:
+def _lower(ctx: mlir.LoweringRuleContext, x: ir.Value, *, request: _Request) -> Any:
     context = ctx.module_context
     if context.lowering_parameters.for_export:
         raise ValueError(
@@ -83,17 +93,19 @@ def _lower(ctx: mlir.LoweringRuleContext, x: ir.Value, *, chosen: options.Option
     devices = compat.program_devices(ctx)
     if len(devices) == 1:
         return [x]
-    if options.disabled():
-        chosen = options.Options()
+    chosen = options.Options() if options.disabled() else request.options
+    site = zlib.crc32(repr(request.stack + sites.enclosing_stack()).encode())
     topology = _topology(context.platforms[0], devices)
-    marker.Marker(tuple(device.id for device in devices), chosen, topology).put_on(context.module)
+    marker.Marker(tuple(device.id for device in devices), chosen, topology, site).put_on(
+        context.module
+    )
     return [x]
 
 
 _mark_p = Primitive("jra_accelerate")
 _mark_p.def_impl(_outside_jit)
-_mark_p.def_abstract_eval(lambda aval, *, chosen: aval)
-ad.deflinear2(_mark_p, lambda cotangent, x, *, chosen: [_mark_p.bind(cotangent, chosen=chosen)])
+_mark_p.def_abstract_eval(lambda aval, *, request: aval)
+ad.deflinear2(_mark_p, lambda cotangent, x, *, request: [_mark_p.bind(cotangent, request=request)])
 batching.defvectorized(_mark_p)
 compat.keep_when_unused(_mark_p)
 mlir.register_lowering(_mark_p, _lower, cacheable=False)

@@ -1,9 +1,10 @@
 """Every private JAX import, and every difference between JAX's versions."""
 
+import ctypes
 import functools
 import inspect
+import traceback
 from collections.abc import Callable
-from contextlib import AbstractContextManager
 from typing import Any
 
 import jax
@@ -24,6 +25,9 @@ from jax.extend import xla
 from jax.extend.core import Primitive
 from jax.extend.mlir import ir
 from jax.interpreters import mlir, partial_eval
+
+_PASS_STAGE = xla.PipelineStage.PRE_SCHEDULER.value
+_OUTERMOST_FRAMES = ("<module>", "_run_module_as_main", "_bootstrap")  # of a script, -m, a thread
 
 
 def key_value_store() -> Any:
@@ -133,38 +137,73 @@ def calling_line() -> tuple[str, int]:
     return (frame.file_name, frame.start_line) if frame else ("", 0)
 
 
+def _frames_inside_trace(stack: Any) -> list[Any]:
+    """JAX ends a traceback where the innermost trace began. Outside any, we end it at shard_map."""
+    codes, positions = stack.raw_frames() if stack else ([], [])
+    if codes and codes[-1].co_name in _OUTERMOST_FRAMES:
+        inside = (i for i, code in enumerate(codes) if code.co_filename == shard_map.__file__)
+        codes = codes[: max(inside, default=0)]
+    return [
+        source_info_util.raw_frame_to_frame(code, position)
+        for code, position in zip(codes, positions, strict=False)
+        if source_info_util.is_user_filename(code.co_filename)
+    ]
+
+
+def traced_frames() -> list[Any]:
+    return _frames_inside_trace(source_info_util.current().traceback)
+
+
+def enclosing_frames() -> list[Any]:
+    """Those of each equation that is being lowered. Only JAX's own stack has the outer ones."""
+    frames = []
+    for frame, _ in traceback.walk_stack(inspect.currentframe()):
+        if frame.f_code is mlir.jaxpr_subcomp.__code__:
+            frames += _frames_inside_trace(frame.f_locals["eqn"].source_info.traceback)
+    return frames
+
+
 def around_compilation(
-    scope: Callable[[ir.Module, list[jax.Device]], AbstractContextManager[ir.Module]],
+    wrapper: Callable[[ir.Module, list[jax.Device], Callable[[ir.Module], Any]], Any],
 ) -> None:
-    """JAX then compiles the module that `scope` gives, or finds it in the persistent cache."""
+    """`wrapper` gets each module and its devices, and the function that compiles a module.
+
+    That also looks in the persistent cache, whose key so covers whatever `wrapper` changes.
+    """
     original = compiler.compile_or_get_cached
     signature = inspect.signature(original)
 
     @functools.wraps(original)
     def compile_or_get_cached(*args: Any, **kwargs: Any) -> Any:
-        call = signature.bind(*args, **kwargs)
-        given = call.arguments
-        with scope(given["computation"], list(given["executable_devices"])) as module:
-            given["computation"] = module
-            return original(*call.args, **call.kwargs)
+        given = signature.bind(*args, **kwargs).arguments
+        return wrapper(
+            given["computation"],
+            list(given["executable_devices"]),
+            lambda module: original(**{**given, "computation": module}),
+        )
 
     compiler.compile_or_get_cached = compile_or_get_cached
 
 
-def register_cpu_pass(name: str, rewrite: Callable[[bytes], bytes | None]) -> None:
-    """Unlike the public function since 0.11, this starts no backend."""
-    _xla.register_xla_transform(name, xla.PipelineStage.PRE_SCHEDULER.value, rewrite)
+def _plugin(platform: str) -> Any:
+    """In 0.10 the public functions look for "cuda" or "rocm" among clients that all say "gpu"."""
+    if jax.__version_info__ < (0, 11):
+        return xla_bridge.backends()[platform]
+    return _jax.get_pjrt_plugin(platform)
 
 
-def register_gpu_pass(platform: str, name: str, rewrite: Callable[[bytes], bytes | None]) -> None:
-    """In 0.10 the public function looks for "cuda" or "rocm" among clients that all say "gpu"."""
-    if jax.__version_info__ >= (0, 11):
-        xla.register_hlo_module_transformation(rewrite, name=name, platforms=platform)
+def register_pass(platform: str, name: str, rewrite: Callable[[bytes], bytes | None]) -> None:
+    if platform == "cpu":
+        _xla.register_xla_transform(name, _PASS_STAGE, rewrite)
     else:
-        client = xla_bridge.backends()[platform]
-        _xla.register_xla_transform_c_api(
-            client, name, xla.PipelineStage.PRE_SCHEDULER.value, rewrite
-        )
+        _xla.register_xla_transform_c_api(_plugin(platform), name, _PASS_STAGE, rewrite)
+
+
+def remove_pass(platform: str, name: str) -> None:
+    if platform == "cpu":
+        _xla.clear_xla_transform(name, _PASS_STAGE)
+    else:
+        _xla.clear_xla_transform_c_api(_plugin(platform), name, _PASS_STAGE)
 
 
 def passes_lose_donation() -> bool:
@@ -193,6 +232,14 @@ def platform_of(device: jax.Device) -> str:
     """Returns "rocm" or "cuda" where `device.platform` says "gpu"."""
     names = (name for name, client in xla_bridge.backends().items() if client is device.client)
     return next(names, "")  # A device for compiling only has no backend here.
+
+
+def skip_barrier_at_exit() -> None:
+    """JAX would wait for all other processes, and so would its objects' destructors."""
+    state = distributed.global_state
+    for name in ("preemption_sync_manager", "client", "service"):
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(getattr(state, name)))
+        setattr(state, name, None)
 
 
 def keep_gloo_on_loopback() -> None:

@@ -7,7 +7,7 @@ from pathlib import Path
 from jax.extend import source_info_util
 
 from jax_rocm_ar._src import compat, native
-from jax_rocm_ar._src.compiler import hook, preparing
+from jax_rocm_ar._src.compiler import preparing
 from jax_rocm_ar._src.runtime import lifecycle
 
 _starters: dict[str, Callable[[], object]] = {}
@@ -22,8 +22,7 @@ def _load(platforms: set[str]) -> None:
 
 def register_with_jax() -> None:
     source_info_util.register_exclusion(str(Path(__file__).parent))
-    hook.register("cpu")
-    compat.around_compilation(preparing.prepared)
+    compat.around_compilation(preparing.compile_program)
     _load({"cpu"})
     # A GPU's extension comes after JAX's plugin, so that both use the plugin's vendor runtime.
     compat.on_plugin_load(_load)

@@ -7,6 +7,8 @@ from pathlib import Path
 from typing import Any
 
 OPERATIONS = ("psum", "all_gather", "psum_scatter", "all_to_all", "ppermute")
+_FOLDER = Path(__file__).parent / "tables"
+BUILT_IN = tuple(sorted(path.stem for path in _FOLDER.glob("*.json")))
 # The operations that take another's thresholds, since they run the same kernels.
 _LIKE = {"pmax": "psum", "pmin": "psum", "psum_rms_norm": "psum"}
 
@@ -38,8 +40,7 @@ def table_from_json(data: dict[str, Any]) -> Table:
 
 @functools.cache
 def built_in(link: str) -> Table:
-    path = Path(__file__).parent / "tables" / f"{link}.json"
-    return table_from_json(json.loads(path.read_text()))
+    return table_from_json(json.loads((_FOLDER / f"{link}.json").read_text()))
 
 
 def find_rule(table: Table, op: str, ranks: int) -> Rule | None:

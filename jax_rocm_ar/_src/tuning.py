@@ -117,8 +117,9 @@ def load(machine: Machine) -> thresholds.Table:
         return {}
     try:
         return _parse(path.read_bytes(), machine)
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, RecursionError) as error:
+        cause = "it is nested too deeply" if isinstance(error, RecursionError) else error
         raise CollectiveError(
-            f"The tuning table {path} cannot be used: {error}. Write it again with "
+            f"The tuning table {path} cannot be used: {cause}. Write it again with "
             f"`jax-rocm-ar tune`, or set {VARIABLE}=none for the built-in thresholds."
         ) from error

@@ -42,10 +42,16 @@ def format_size(count: int) -> str:
 def output_file(text: str) -> Path:
     """Refused at once, and not after minutes of measuring."""
     path = Path(text)
-    if path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
+    try:
+        if not path.exists():
+            path.touch()
+            path.resolve().unlink(missing_ok=True)  # Under `launch`, every process tries.
+        elif path.is_dir() or not os.access(path, os.W_OK):
+            raise OSError(0, "it is a folder, or read-only")
+    except OSError as error:
         raise argparse.ArgumentTypeError(
-            f"cannot write {text!r}; name a file in an existing folder"
-        )
+            f"cannot write {text!r} ({error.strerror}); name a file in an existing folder"
+        ) from None
     return path
 
 

@@ -1,28 +1,20 @@
 """Run a script in N processes on this host.
 
 The processes are joined with jax.distributed on loopback, and have called jax_rocm_ar.init(). If
-one fails, all are ended.
+one fails, all are ended. After Ctrl-C they may take as long as they need, until a second one.
 """
 
 import argparse
-import contextlib
 import json
 import os
-import shutil
 import signal
 import socket
 import subprocess
 import sys
-import tempfile
-import time
-from collections.abc import Iterator
 from pathlib import Path
 
-from jax_rocm_ar.cli._arguments import UsageError, positive_int
-
-_MPS_CONTROL = "nvidia-cuda-mps-control"
-# Long enough for the others to report what they were waiting for.
-_GRACE_SECONDS = 3.0
+from jax_rocm_ar.cli import _supervisor
+from jax_rocm_ar.cli._arguments import UsageError, positive_int, seconds
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -35,6 +27,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action="store_true",
         help="put all processes on the first GPU, for tests; on NVIDIA this runs an MPS daemon",
     )
+    parser.add_argument(
+        "--grace",
+        type=seconds,
+        default=3.0,
+        metavar="SECONDS",
+        help="how long the others go on after a failure, and again after SIGTERM (default: 3)",
+    )
     parser.add_argument("-m", action="store_true", help="SCRIPT names a module, as for python -m")
     parser.add_argument("script", metavar="SCRIPT")
     parser.add_argument("args", nargs=argparse.REMAINDER, metavar="ARGS")
@@ -46,9 +45,8 @@ def _free_port() -> int:
         return probe.getsockname()[1]
 
 
-@contextlib.contextmanager
-def _shared_gpu_environment(processes: int) -> Iterator[dict[str, str]]:
-    environment = {
+def _shared_gpu_environment(processes: int) -> dict[str, str]:
+    return {
         "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
         # What NCCL 2.32 needs to run jax.lax's collectives with its ranks on one GPU.
         "NCCL_MULTI_RANK_GPU_ENABLE": "1",
@@ -58,23 +56,12 @@ def _shared_gpu_environment(processes: int) -> Iterator[dict[str, str]]:
         "NCCL_IB_DISABLE": "1",
         **os.environ,
     }
-    if "CUDA_MPS_PIPE_DIRECTORY" in environment or not shutil.which(_MPS_CONTROL):
-        yield environment
-        return
-    # Without MPS an NVIDIA GPU runs one process at a time, and every wait lasts a time slice.
-    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-        environment.update(CUDA_MPS_PIPE_DIRECTORY=folder, CUDA_MPS_LOG_DIRECTORY=folder)
-        subprocess.run([_MPS_CONTROL, "-d"], env=environment, check=True, timeout=60)
-        try:
-            yield environment
-        finally:
-            subprocess.run([_MPS_CONTROL], input=b"quit\n", env=environment, timeout=60)
 
 
 def worker_commands(
     processes: int, devices_each: int, share_gpu: bool, is_module: bool, argv: list[str]
 ) -> list[list[str]]:
-    job = {"port": _free_port(), "processes": processes, "parent": os.getpid()}
+    job = {"port": _free_port(), "processes": processes}
     commands = []
     for process in range(processes):
         first = 0 if share_gpu else process * devices_each
@@ -84,26 +71,6 @@ def worker_commands(
         worker = [sys.executable, "-P", "-m", "jax_rocm_ar.cli._worker"]
         commands.append([*worker, json.dumps(setup), *argv])
     return commands
-
-
-def _wait(workers: list[subprocess.Popen[bytes]], seconds: float) -> None:
-    deadline = time.monotonic() + seconds
-    for worker in workers:
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            worker.wait(max(0, deadline - time.monotonic()))
-
-
-def _first_failure(workers: list[subprocess.Popen[bytes]]) -> int:
-    while True:
-        statuses = [worker.poll() for worker in workers]
-        for process, status in enumerate(statuses):
-            if status:
-                how = f"exited with status {status}" if status > 0 else f"got signal {-status}"
-                print(f"jax-rocm-ar launch: process {process} {how}.", file=sys.stderr)
-                return status if status > 0 else 128 - status
-        if None not in statuses:
-            return 0
-        time.sleep(0.05)
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -120,19 +87,13 @@ def run(arguments: argparse.Namespace) -> int:
         arguments.m,
         [arguments.script, *arguments.args],
     )
-    signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
-    workers: list[subprocess.Popen[bytes]] = []
-    with (
-        _shared_gpu_environment(arguments.n) if arguments.share_gpu else contextlib.nullcontext()
-    ) as environment:
-        try:
-            for command in commands:
-                stdin = subprocess.DEVNULL if workers else None
-                workers.append(subprocess.Popen(command, env=environment, stdin=stdin))
-            return _first_failure(workers)
-        finally:
-            for end in (subprocess.Popen.terminate, subprocess.Popen.kill):
-                _wait(workers, _GRACE_SECONDS)
-                for worker in workers:
-                    end(worker)
-            _wait(workers, _GRACE_SECONDS)
+    job = {"commands": commands, "grace": arguments.grace, "share_gpu": arguments.share_gpu}
+    supervisor = subprocess.Popen(
+        [sys.executable, "-P", _supervisor.__file__, json.dumps({**job, "parent": os.getpid()})],
+        env=_shared_gpu_environment(arguments.n) if arguments.share_gpu else None,
+    )
+    signal.signal(signal.SIGTERM, lambda *_: supervisor.terminate())
+    if signal.getsignal(signal.SIGINT) != signal.SIG_IGN:
+        signal.signal(signal.SIGINT, lambda *_: supervisor.send_signal(signal.SIGUSR1))
+    status = supervisor.wait()
+    return status if status >= 0 else 128 - status

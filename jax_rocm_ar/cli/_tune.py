@@ -4,6 +4,7 @@ import argparse
 import itertools
 import math
 import os
+import tempfile
 from pathlib import Path
 from unittest import mock
 
@@ -76,6 +77,16 @@ def _measure(ranks: Ranks, op: str, group_size: int, size: int) -> tuple[int, di
     return chain.elements * dtype.itemsize // shards, times
 
 
+def _why_unwritable(path: Path) -> str:
+    """The table is written beside its place first, and then renamed."""
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=path.parent).close()
+        return "it is a folder" if path.is_dir() else ""
+    except OSError as error:
+        return str(error)
+
+
 def run(arguments: argparse.Namespace) -> int:
     named = os.environ.get(tuning.VARIABLE, "")
     # A damaged table must not keep us from replacing it.
@@ -89,6 +100,8 @@ def run(arguments: argparse.Namespace) -> int:
     assert machine
     path = arguments.output or (Path(named) if named not in ("", "none") else None)
     path = path or tuning.default_path(machine)
+    if problem := next(filter(None, ranks.gather(ranks.is_first and _why_unwritable(path))), ""):
+        raise UsageError(f"cannot write {path} ({problem}); name another file with --output.")
 
     times: dict[tuple[str, int], dict[int, dict[str, float]]] = {}
     cases = list(itertools.product(arguments.ops, sizes, sorted(arguments.sizes)))

@@ -32,6 +32,7 @@ class Ranks {
 
   void Restart(double timeout_seconds = 20) {
     runtime_.Stop();
+    runtime_.board().Clear();
     for (uint32_t rank = 0; rank < kMaxRanks; ++rank) device(rank).Reset();
     runtime_.Start(timeout_seconds, std::vector<uint64_t>(kMaxRanks, ~uint64_t{0}), {}, false);
   }

@@ -108,8 +108,8 @@ ffi::Error ExecuteBlocking(int32_t ordinal, ffi::RemainingArgs operands, ffi::Re
   return Guarded([&] {
     if (operands.empty() || !IsToken(operands, operands.size() - 1)) {
       throw std::runtime_error(
-          "This call has no token to order it, so our compiler pass has not run. Do not disable or "
-          "clear it, and import jax_rocm_ar before compiling.");
+          "This call has no token to order it, so our compiler pass has not run. Compile through "
+          "jax.jit, after importing jax_rocm_ar.");
     }
     const Site site(ordinal, attributes);
     const std::scoped_lock lock(site.device().turn());

@@ -84,6 +84,8 @@ void DefineSetUp(nb::module_& module) {
   module.def("import_arena", [](uint32_t slot, uint32_t peer, nb::bytes bytes, int descriptor) {
     TheRuntime().Import(slot, peer, {std::string(bytes.c_str(), bytes.size()), descriptor});
   });
+  module.def("export_fault_board", [] { return TheRuntime().board().Export(); });
+  module.def("import_fault_board", [](int descriptor) { TheRuntime().board().Import(descriptor); });
   module.def("connect", [](uint32_t slot, uint32_t peer) { TheRuntime().Connect(slot, peer); });
   module.def("reset", [](uint32_t slot) { TheRuntime().InSlot(slot).Reset(); }, WithoutGil());
   module.def("set_epochs",
@@ -150,7 +152,10 @@ void DefineLifecycle(nb::module_& module) {
   module.def("set_timeout", [](double seconds) { TheRuntime().SetTimeout(seconds); });
   module.def("hurry", [] { TheRuntime().Hurry(); });
   module.def("stop", [] { TheRuntime().Stop(); }, WithoutGil());
-  module.def("find_fault", [] { return TheRuntime().FindFault(); }, WithoutGil());
+  module.def(
+      "find_fault",
+      [](std::optional<std::vector<int64_t>> ids) { return TheRuntime().FindFault(ids); },
+      nb::arg("ids") = nb::none(), WithoutGil());
 }
 
 }  // namespace

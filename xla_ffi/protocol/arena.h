@@ -57,12 +57,16 @@ struct alignas(256) Control {
   DirectoryEntry directory[kMaxBuffers];
 };
 
+// In `patience`, the lowest bits of the ticks. The watchdog keeps changing them; 0 if there is
+// none.
+inline constexpr uint32_t kBeatMask = 0xff00;
+
 // Host memory, so that the host reads and writes it while kernels run. Only slow paths touch it.
 struct HostPage {
   uint64_t fault;     // the first Fault that this device met
   uint64_t patience;  // ticks << 8 | the FaultKind to report when they have passed
-  uint64_t departed;  // a bit for each slot whose process has exited or shut down
-  uint64_t dead;      // those of them that have exited
+  uint64_t departed;  // a bit for each slot that will send no more
+  uint64_t dead;      // those of them that may not have finished their part
   uint32_t peer_signatures[kMaxSlots];  // of the other call, after a mismatch
 };
 

@@ -45,15 +45,19 @@ class SignalStore {
 };
 
 // For a wait that does not know its peer, but only that it is `anyone`. Then a dead member of the
-// group ends the wait. One that has only shut down does not: it may have finished its part.
+// group ends the wait. One that has only left may have finished its part, so all of those must.
 JRA_DEVICE bool GivesUpOn(uint32_t anyone, const Group& group, Wait& wait) {
   if (platform::LoadFlag(&group.control->abort)) return true;
   const uint64_t patience = platform::LoadFlag(&group.host->patience);
   const uint64_t dead = platform::LoadFlag(&group.host->dead);
-  uint32_t slot = group.slot, rank = anyone;
+  const uint64_t departed = platform::LoadFlag(&group.host->departed);
+  uint32_t slot = group.slot, rank = anyone, left = 0;
   JRA_NO_UNROLL
   for (uint32_t peer = 0; peer + 1 < group.size; ++peer) {
-    if (dead >> group.slots[peer] & 1) slot = group.slots[peer], rank = RankOf(group, peer);
+    left += departed >> group.slots[peer] & 1;
+    if (dead >> group.slots[peer] & 1 || (left + 1 == group.size && rank == anyone)) {
+      slot = group.slots[peer], rank = RankOf(group, peer);
+    }
   }
   const uint32_t kind = wait.Look(patience, rank != anyone, rank);
   if (kind) AbortFor(group, kind, slot, rank);

@@ -29,7 +29,7 @@ JRA_DEVICE void Abort(const Group& group, uint32_t kind, uint32_t peer) {
 // The state of one wait.
 struct Wait {
   uint32_t polls = 0;
-  uint32_t verdict = 0;  // peer << 8 | FaultKind, if the last look found a reason to give up
+  uint32_t verdict = 0;  // peer << 16 | beat | FaultKind, if the last look found a reason to end
   uint64_t start = 0;
 
   // The kind of fault with which to give up on `peer`, or 0.
@@ -37,13 +37,17 @@ struct Wait {
     const uint64_t now = platform::Clock();
     start = start ? start : now;
     const bool late = static_cast<int64_t>(now - start) > static_cast<int64_t>(patience >> 8);
-    const uint32_t kind = departed ? static_cast<uint32_t>(FaultKind::kDeparted)
-                          : late   ? patience & 0xff
-                                   : 0;
+    const uint32_t reason = departed ? static_cast<uint32_t>(FaultKind::kDeparted)
+                            : late   ? patience & (kBeatMask | 0xff)
+                                     : 0;
     const uint32_t earlier = verdict;
-    verdict = kind ? peer << 8 | kind : 0;
+    verdict = reason ? peer << 16 | reason : 0;
     // It takes two looks, with polls between them: the peer may have sent its data and then left.
-    return verdict == earlier ? kind : 0;
+    // A late wait also needs a beat between them: the job may be suspended, and then gets more
+    // time.
+    const uint32_t change = verdict ^ earlier;
+    const bool is_sure = (change & ~kBeatMask) == 0 && (change != 0 || (reason & kBeatMask) == 0);
+    return is_sure ? reason & 0xff : 0;
   }
 };
 

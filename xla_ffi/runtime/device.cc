@@ -94,9 +94,10 @@ void Device::Unlist(uint32_t index) {
   platform::Copy(hardware_, stream_.get(), &Entry(index).key, &none, sizeof(none));
 }
 
-void Device::SetPatience(double seconds, FaultKind kind) {
+void Device::SetPatience(double seconds, FaultKind kind, uint8_t beat) {
   const auto ticks = static_cast<uint64_t>(std::min(seconds * ticks_per_second_, 0x1p55));
-  std::atomic_ref(page().patience).store(ticks << 8 | static_cast<uint8_t>(kind));
+  std::atomic_ref(page().patience)
+      .store((ticks & ~uint64_t{0xff}) << 8 | beat << 8 | static_cast<uint8_t>(kind));
 }
 
 bool Device::MayWaitLonger(std::chrono::duration<double> waited) const {
@@ -132,13 +133,6 @@ uint32_t Device::PeerSignature(uint32_t peer) const {
 void Device::Report(Fault fault) {
   uint64_t none = 0;
   std::atomic_ref(page().fault).compare_exchange_strong(none, std::bit_cast<uint64_t>(fault));
-}
-
-void Device::Spread(Fault fault, uint64_t slots) {
-  slots &= ~std::atomic_ref(page().departed).load();
-  for (uint32_t peer = 0; peer < slots_; ++peer) {
-    if (slots >> peer & 1) Write(&arenas_[peer]->abort, std::bit_cast<uint64_t>(fault));
-  }
 }
 
 void Device::Join(Group& group, uint32_t peer) const {

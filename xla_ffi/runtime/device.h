@@ -38,8 +38,8 @@ class Device {
   // Clears only its key: a running kernel that has seen the key must still find the addresses.
   void Unlist(uint32_t index);
 
-  // A wait that lasts longer ends with a fault of that kind.
-  void SetPatience(double seconds, FaultKind kind);
+  // A wait that lasts longer ends with a fault of that kind. For `beat`, see kBeatMask.
+  void SetPatience(double seconds, FaultKind kind, uint8_t beat);
   // The same bound for a wait of the host's, which also ends with a fault, Ctrl-C or shutdown().
   bool MayWaitLonger(std::chrono::duration<double> waited) const;
   void MarkDeparted(uint64_t slots, uint64_t dead_slots);
@@ -51,9 +51,6 @@ class Device {
   uint32_t PeerSignature(uint32_t peer) const;
   // For a fault that the host has found.
   void Report(Fault fault);
-  // Sets the abort word of every arena within reach, since ranks of other groups may wait for a
-  // call that this device will now never make.
-  void Spread(Fault fault, uint64_t slots);
 
   // Adds the device in `peer` as the group's next rank.
   void Join(Group& group, uint32_t peer) const;

@@ -14,19 +14,28 @@ void Reporter::NameCall(uint32_t signature, std::string_view description) {
   calls_[signature] = description;
 }
 
+std::string Reporter::Call(uint32_t signature, const char* unknown) const {
+  const auto found = calls_.find(signature);
+  return found == calls_.end() ? unknown : found->second;
+}
+
+std::string Reporter::Rank(int index, size_t slot) const {
+  return "rank " + std::to_string(index) + " (" + devices_.at(slot) + ")";
+}
+
+std::string Reporter::ExplainConsequence(Fault fault) const {
+  const std::scoped_lock lock(mutex_);
+  return Call(fault.signature, "A collective") + " on " +
+         Rank(fault.reporter_rank, fault.reporter_slot) + " needs " +
+         Rank(fault.peer_rank, fault.peer_slot) + ", which has stopped after this fault: ";
+}
+
 std::string Reporter::Explain(Fault fault, uint32_t peer_signature, double timeout_seconds) const {
   const std::scoped_lock lock(mutex_);
-  const auto call = [&](uint32_t signature, const char* unknown) {
-    const auto found = calls_.find(signature);
-    return found == calls_.end() ? unknown : found->second;
-  };
-  const auto rank = [&](int index, size_t slot) {
-    return "rank " + std::to_string(index) + " (" + devices_.at(slot) + ")";
-  };
   const std::string peer = fault.peer_rank == kAnySender ? "its signal"
                            : fault.peer_rank == kAnyReader
                                ? "its peers to end an earlier collective"
-                               : rank(fault.peer_rank, fault.peer_slot);
+                               : Rank(fault.peer_rank, fault.peer_slot);
   constexpr const char* kSameCalls =
       "Every rank must make the same calls, with the same options, in the same order.";
   const char* const advice =
@@ -36,8 +45,8 @@ std::string Reporter::Explain(Fault fault, uint32_t peer_signature, double timeo
           : kSameCalls;
 
   std::ostringstream text;
-  text << call(fault.signature, "A collective") << " on "
-       << rank(fault.reporter_rank, fault.reporter_slot) << ' ';
+  text << Call(fault.signature, "A collective") << " on "
+       << Rank(fault.reporter_rank, fault.reporter_slot) << ' ';
   switch (static_cast<FaultKind>(fault.kind)) {
     case FaultKind::kNone:
     case FaultKind::kTimeout:
@@ -45,7 +54,7 @@ std::string Reporter::Explain(Fault fault, uint32_t peer_signature, double timeo
            << " Raise init(timeout=...) if it was still compiling.";
       break;
     case FaultKind::kMismatch:
-      text << "met " << call(peer_signature, "a different call") << " on " << peer << ". "
+      text << "met " << Call(peer_signature, "a different call") << " on " << peer << ". "
            << kSameCalls;
       break;
     case FaultKind::kDeparted:

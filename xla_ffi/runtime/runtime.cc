@@ -3,9 +3,11 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <bit>
 #include <cstdio>
 #include <cstdlib>
 #include <stdexcept>
+#include <utility>
 
 namespace jra {
 namespace {
@@ -39,6 +41,7 @@ void Runtime::SetMembers(std::vector<Member> members) {
   for (const Member& member : members) names.push_back(member.name);
   reporter_.NameDevices(std::move(names));
   members_ = std::move(members);
+  board_.Clear();
 }
 
 void Runtime::AddDevice(uint32_t slot, int xla_ordinal, int hardware) {
@@ -74,8 +77,9 @@ void Runtime::Start(double timeout_seconds, std::vector<uint64_t> open,
   timeout_seconds_ = timeout_seconds;
   open_ = std::move(open);
   hurry_from_ = Clock::time_point::max();
-  has_spread_ = false;
-  Observe(Watchdog::Observation{});
+  extension_ = {};
+  logged_.clear();
+  Observe({});
   watchdog_ = std::make_unique<Watchdog>(std::move(lifelines), watch_interrupts,
                                          [this](auto observation) { Observe(observation); });
   if (!has_started_.exchange(true)) {
@@ -83,7 +87,7 @@ void Runtime::Start(double timeout_seconds, std::vector<uint64_t> open,
     // registered earlier, so it runs later. A forked child has no watchdog to stop.
     static const pid_t owner = getpid();
     std::atexit([] {
-      if (getpid() == owner) Instance().watchdog_.reset();
+      if (getpid() == owner) Instance().StopWatching();
     });
   }
   rendezvous_.Open();
@@ -91,8 +95,9 @@ void Runtime::Start(double timeout_seconds, std::vector<uint64_t> open,
 }
 
 void Runtime::SetTimeout(double seconds) {
+  const std::scoped_lock lock(observing_);
   timeout_seconds_ = seconds;
-  Observe(std::nullopt);
+  PublishPatience();
 }
 
 void Runtime::Hurry() { hurry_from_ = Clock::now() + kShutdownGrace; }
@@ -100,31 +105,75 @@ void Runtime::Hurry() { hurry_from_ = Clock::now() + kShutdownGrace; }
 void Runtime::Stop() {
   running_ = false;
   rendezvous_.Close();
-  watchdog_.reset();
+  StopWatching();
 }
 
-void Runtime::Observe(std::optional<Watchdog::Observation> news) {
+void Runtime::StopWatching() {
+  watchdog_.reset();
   const std::scoped_lock lock(observing_);
-  observation_ = news.value_or(observation_);
-  const FaultKind kind = observation_.interrupted            ? FaultKind::kInterrupted
+  beat_ = 0;
+  PublishPatience();
+}
+
+// A device with a fault makes no more calls. It counts as dead, so the fault reaches the ranks that
+// wait for it, and no others.
+void Runtime::Observe(Watchdog::Observation news) {
+  const std::scoped_lock lock(observing_);
+  is_interrupted_ = news.interrupted;
+  beat_ = beat_ % 255 + 1;
+  AllowFor(news.suspended);
+  PublishPatience();
+  const SlotSet faulty = PostFaults();
+  for (const auto& [slot, device] : devices_) {
+    device->MarkDeparted(news.departed_slots | faulty, news.dead_slots | faulty);
+  }
+}
+
+// A kernel's clock goes on while its job is suspended. Waits that began before that get the time
+// back; they have all ended one timeout later.
+void Runtime::AllowFor(Clock::duration suspension) {
+  const auto now = Clock::now();
+  if (suspension > suspension.zero()) {
+    extension_ += suspension;
+    last_resumed_ = now;
+    if (hurry_from_.load() != Clock::time_point::max()) hurry_from_ = now + kShutdownGrace;
+  } else if (now - last_resumed_ > std::chrono::duration<double>(timeout_seconds_)) {
+    extension_ = {};
+  }
+}
+
+void Runtime::PublishPatience() {
+  const FaultKind kind = is_interrupted_                     ? FaultKind::kInterrupted
                          : Clock::now() > hurry_from_.load() ? FaultKind::kShutdown
                                                              : FaultKind::kTimeout;
-  for (const auto& [slot, device] : devices_) {
-    device->SetPatience(
-        kind == FaultKind::kTimeout ? timeout_seconds_.load() : kShortPatienceSeconds, kind);
-    device->MarkDeparted(observation_.departed_slots, observation_.dead_slots);
-    if (const auto fault = device->ReportedFault(); fault && !has_spread_) Spread(*device, *fault);
-  }
+  const double seconds =
+      kind == FaultKind::kTimeout ? timeout_seconds_ + extension_.count() : kShortPatienceSeconds;
+  for (const auto& [slot, device] : devices_) device->SetPatience(seconds, kind, beat_);
 }
 
-void Runtime::Spread(Device& device, Fault fault) {
-  has_spread_ = true;
-  std::fprintf(stderr, "jax_rocm_ar: %s\n", Explain(device, fault).c_str());
-  try {
-    device.Spread(fault, open_[device.slot()]);
-  } catch (const std::runtime_error& error) {
-    std::fprintf(stderr, "jax_rocm_ar: cannot tell the other ranks: %s\n", error.what());
+// Returns the devices of the host that have one.
+SlotSet Runtime::PostFaults() {
+  SlotSet faulty = 0;
+  for (uint32_t slot = 0; slot < members_.size(); ++slot) {
+    if (const auto fault = IsLocal(slot) ? InSlot(slot).ReportedFault() : std::nullopt) {
+      board_.Post(slot, *fault);
+      // The ranks of a call often report it each in its own words.
+      if (logged_.insert(CauseOf(*fault).signature).second) {
+        std::fprintf(stderr, "jax_rocm_ar: %s\n", Explain(InSlot(slot), *fault).c_str());
+      }
+    }
+    faulty |= SlotSet{board_.Of(slot).has_value()} << slot;
   }
+  return faulty;
+}
+
+Fault Runtime::CauseOf(Fault fault) const {
+  for (uint32_t hops = 0; hops < kMaxSlots; ++hops) {
+    const auto earlier = board_.Of(fault.peer_slot);
+    if (static_cast<FaultKind>(fault.kind) != FaultKind::kDeparted || !earlier) break;
+    fault = *earlier;
+  }
+  return fault;
 }
 
 Device* Runtime::FindDevice(int xla_ordinal) {
@@ -182,9 +231,13 @@ Group Runtime::GroupOf(const Device& device, std::span<const int64_t> groups) co
 }
 
 std::string Runtime::Explain(const Device& device, Fault fault) const {
+  const Fault reported = std::exchange(fault, CauseOf(fault));
   const bool own = fault.reporter_slot == device.slot();
   std::string text =
       reporter_.Explain(fault, own ? device.PeerSignature(fault.peer_slot) : 0, timeout_seconds_);
+  if (std::bit_cast<uint64_t>(reported) != std::bit_cast<uint64_t>(fault)) {
+    text = reporter_.ExplainConsequence(reported) + text;
+  }
   if (platform::kIsGpu && static_cast<FaultKind>(fault.kind) == FaultKind::kTimeout &&
       fault.peer_rank < kAnyReader && IsLocal(fault.reporter_slot) && IsLocal(fault.peer_slot)) {
     text +=
@@ -198,8 +251,9 @@ void Runtime::ThrowIfReported(const Device& device) const {
   if (const auto fault = device.ReportedFault()) throw std::runtime_error(Explain(device, *fault));
 }
 
-std::optional<std::string> Runtime::FindFault() {
+std::optional<std::string> Runtime::FindFault(const std::optional<std::vector<int64_t>>& ids) {
   for (const auto& [slot, device] : devices_) {
+    if (ids && std::ranges::count(*ids, IdOf(slot)) == 0) continue;
     if (const auto fault = device->AnyFault()) return Explain(*device, *fault);
   }
   return std::nullopt;

@@ -7,10 +7,12 @@
 #include <chrono>
 #include <map>
 #include <memory>
+#include <set>
 #include <span>
 #include <string>
 
 #include "runtime/device.h"
+#include "runtime/fault_board.h"
 #include "runtime/imports.h"
 #include "runtime/rendezvous.h"
 #include "runtime/reporter.h"
@@ -57,17 +59,23 @@ class Runtime {
   Group GroupOf(const Device& device, std::span<const int64_t> groups) const;
   void ThrowIfReported(const Device& device) const;
 
-  // Describes a fault of any of this process's devices, if there is one.
-  std::optional<std::string> FindFault();
+  // Describes a fault of one of this process's devices, or of those with these ids.
+  std::optional<std::string> FindFault(const std::optional<std::vector<int64_t>>& ids = {});
 
   int64_t IdOf(uint32_t slot) const { return members_[slot].id; }
   bool IsLocal(uint32_t slot) const { return slot < kMaxSlots && local_slots_ >> slot & 1; }
   Reporter& reporter() { return reporter_; }
+  FaultBoard& board() { return board_; }
   Rendezvous& rendezvous() { return rendezvous_; }
 
  private:
-  void Observe(std::optional<Watchdog::Observation> news);
-  void Spread(Device& device, Fault fault);
+  void StopWatching();
+  void Observe(Watchdog::Observation news);
+  void AllowFor(std::chrono::steady_clock::duration suspension);
+  SlotSet PostFaults();
+  void PublishPatience();
+  // Follows the devices that gave up on a faulty one back to the first.
+  Fault CauseOf(Fault fault) const;
   std::string Explain(const Device& device, Fault fault) const;
 
   std::vector<Member> members_;
@@ -79,12 +87,17 @@ class Runtime {
   std::atomic<double> timeout_seconds_ = 0;
   Reporter reporter_;
   Rendezvous rendezvous_;
+  FaultBoard board_;
   std::atomic<bool> running_ = false;
   std::atomic<bool> has_started_ = false;
   std::atomic<std::chrono::steady_clock::time_point> hurry_from_;
   std::mutex observing_;
-  Watchdog::Observation observation_ = {};
-  bool has_spread_ = false;
+  // These are under `observing_`.
+  bool is_interrupted_ = false;
+  uint8_t beat_ = 0;
+  std::chrono::duration<double> extension_ = {};  // of the timeout, for recent suspensions
+  std::chrono::steady_clock::time_point last_resumed_;
+  std::set<uint64_t> logged_;
   std::unique_ptr<Watchdog> watchdog_;
 };
 

@@ -3,12 +3,14 @@
 #include <poll.h>
 #include <signal.h>
 
-#include <chrono>
+#include <utility>
 
 namespace jra {
 namespace {
 
 constexpr int kPeriodMilliseconds = 50;
+// A longer pause between two turns means that the process has not been running.
+constexpr auto kLongestTurn = std::chrono::milliseconds(250);
 constexpr auto kInterruptLasts = std::chrono::seconds(3);
 
 std::atomic<uint32_t> interrupts = 0;
@@ -52,6 +54,7 @@ void Watchdog::Watch(std::vector<Lifeline> lifelines,
   uint64_t departed = 0, dead = 0;
   uint32_t seen_interrupts = interrupts;
   std::chrono::steady_clock::time_point interrupted_until;
+  auto last_turn = std::chrono::steady_clock::now();
   while (!stopping_) {
     if (poll(sockets.data(), sockets.size(), kPeriodMilliseconds) > 0) {
       for (size_t i = 0; i < sockets.size(); ++i) {
@@ -69,7 +72,8 @@ void Watchdog::Watch(std::vector<Lifeline> lifelines,
       seen_interrupts = count;
       interrupted_until = now + kInterruptLasts;
     }
-    observe({departed, dead, now < interrupted_until});
+    const auto turn = now - std::exchange(last_turn, now);
+    observe({departed, dead, now<interrupted_until, turn> kLongestTurn ? turn : turn.zero()});
   }
 }
 

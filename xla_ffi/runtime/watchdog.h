@@ -1,7 +1,9 @@
-// A thread that watches for what kernels cannot see: a peer's process ending, and Ctrl-C.
+// A thread that watches for what kernels cannot see: a peer's process ending, Ctrl-C, and
+// the suspension of its own.
 #pragma once
 
 #include <atomic>
+#include <chrono>
 #include <cstdint>
 #include <functional>
 #include <thread>
@@ -20,7 +22,8 @@ class Watchdog {
   struct Observation {
     uint64_t departed_slots;
     uint64_t dead_slots;
-    bool interrupted;  // Ctrl-C was pressed in the last few seconds
+    bool interrupted;                               // Ctrl-C was pressed in the last few seconds
+    std::chrono::steady_clock::duration suspended;  // since the last observation
   };
 
   // Calls `observe` some twenty times a second. The caller keeps the sockets open.

@@ -1,18 +1,26 @@
-"""Our compiler pass, as XLA calls it: with every partitioned module of a platform."""
+"""Our compiler pass, as XLA calls it: with each partitioned module while it is registered."""
 
+import collections
+import contextlib
 import functools
+import re
 import threading
 import warnings
+from collections.abc import Iterator
 from typing import Any
 
 import jax
 
 from jax_rocm_ar._src import compat, native
 from jax_rocm_ar._src.compiler import hlo, marker, ordering, schema, swapping
+from jax_rocm_ar._src.errors import CollectiveError
 
 _NAME = "jax_rocm_ar"
 _lock = threading.Lock()
-_registered: set[str] = set()
+_compilations: collections.Counter[str] = collections.Counter()  # under way, by platform
+# These are meant for the user, or could strike one process alone. Were that to leave the program
+# to XLA, it would wait for peers that run our kernels.
+_NOT_OF_THE_MODULE = (CollectiveError, Warning, MemoryError, OSError)
 
 
 def _warn_if_donation_is_lost(module: Any) -> None:
@@ -27,17 +35,15 @@ def _warn_if_donation_is_lost(module: Any) -> None:
         )
 
 
-def rewrite(platform: str, serialized: bytes) -> bytes | None:
-    """Returns None for a module that is to stay as it is."""
-    sign = native.TARGET_PREFIX if platform == "cpu" else marker.KEY
-    if sign.encode() not in serialized:
-        return None
+def _rewrite(platform: str, serialized: bytes) -> bytes | None:
     module = schema.Module.FromString(serialized)
+    if module.ByteSize() != len(serialized):
+        raise ValueError("the module has fields that our schema would drop")
     marked = marker.marker_of(module)
     changed = marked is not None and swapping.swap_collectives(module, marked)
     instructions = (i for computation in module.computations for i in computation.instructions)
     if platform == "cpu" and any(map(hlo.is_our_collective, instructions)):
-        ordering.order_collectives(module)
+        ordering.order_collectives(module, with_ballast=jax.process_count("cpu") > 1)
         changed = True
     if not changed:
         return None
@@ -48,13 +54,40 @@ def rewrite(platform: str, serialized: bytes) -> bytes | None:
     return module.SerializeToString()
 
 
-def register(platform: str) -> None:
-    """For a GPU's platform, JAX's backend must have started."""
+def rewrite(platform: str, serialized: bytes) -> bytes | None:
+    """Returns None for a module that is to stay as it is."""
+    sign = native.TARGET_PREFIX if platform == "cpu" else marker.KEY
+    if sign.encode() not in serialized:
+        return None
+    try:
+        return _rewrite(platform, serialized)
+    except _NOT_OF_THE_MODULE:
+        raise
+    except Exception as error:
+        raise RuntimeError(f"jax_rocm_ar's pass failed: <<{error!r}>>") from error
+
+
+def cause_of_failure(error: Exception) -> str:
+    """Nothing, unless the compilation failed because of our pass, and did so in every process."""
+    if raised := re.search(r"jax_rocm_ar's pass failed: <<(.*?)>>", str(error), re.DOTALL):
+        return raised[1]
+    # XLA has refused the module that it got back, and names an instruction of ours or the pass.
+    refused = re.match(r"(INTERNAL|INVALID_ARGUMENT|FAILED_PRECONDITION): ", str(error))
+    is_ours = re.search(r"jax_rocm_ar\.\d|apply-xla-transforms", str(error))
+    return str(error).splitlines()[0] if refused and is_ours and "Error: " not in str(error) else ""
+
+
+@contextlib.contextmanager
+def registered(platform: str) -> Iterator[None]:
+    """XLA serialises every module for a pass, constants included. So we stay only while needed."""
     with _lock:
-        if platform in _registered:
-            return
-        if platform == "cpu":
-            compat.register_cpu_pass(_NAME, functools.partial(rewrite, platform))
-        else:
-            compat.register_gpu_pass(platform, _NAME, functools.partial(rewrite, platform))
-        _registered.add(platform)
+        if not _compilations[platform]:
+            compat.register_pass(platform, _NAME, functools.partial(rewrite, platform))
+        _compilations[platform] += 1
+    try:
+        yield
+    finally:
+        with _lock:
+            _compilations[platform] -= 1
+            if not _compilations[platform]:
+                compat.remove_pass(platform, _NAME)

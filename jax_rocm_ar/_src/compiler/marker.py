@@ -42,7 +42,7 @@ def _digest(topology: Topology) -> str:
             links=dict(sorted(topology.links.items())),
             closed=dict.fromkeys(sorted(topology.closed), ""),
         ),
-        [thresholds.built_in(link) for link in sorted(set(topology.links.values()))],
+        [thresholds.built_in(name) for name in thresholds.BUILT_IN],
         selection.overlaps_calls(),
     )
     return hashlib.sha256(repr(facts).encode()).hexdigest()[:32]
@@ -53,37 +53,54 @@ class Marker:
     devices: tuple[int, ...]  # the global id of each partition's
     options: Options
     topology: Topology
+    site: int = 0  # tells the program from others of its name
 
     def encode(self) -> str:
         digest = _digest(self.topology)
         _topologies[digest] = self.topology
         options = dataclasses.asdict(self.options)
-        return json.dumps({"devices": self.devices, "options": options, "digest": digest})
+        fields = {"devices": self.devices, "options": options, "digest": digest, "site": self.site}
+        return json.dumps(fields)
 
     def put_on(self, module: ir.Module) -> None:
-        entries, text = frontend_attributes(module.operation), ir.StringAttr.get(self.encode())
-        if entries.setdefault(KEY, text) != text:
+        """Of several accelerated functions, the first stands for the program."""
+        if not (earlier := marker_on(module)):
+            self.replace_on(module)
+        elif earlier.options != self.options:
             raise ValueError(
                 "One program calls accelerated functions under different options. accelerate "
                 "applies to the whole program, so put one `with options(...)` around all of them."
             )
-        module.operation.attributes[_ATTRIBUTES] = ir.DictAttr.get(entries)
+
+    def replace_on(self, module: ir.Module) -> None:
+        with module.context:
+            entries = frontend_attributes(module.operation) | {
+                KEY: ir.StringAttr.get(self.encode())
+            }
+            module.operation.attributes[_ATTRIBUTES] = ir.DictAttr.get(entries)
 
 
-def frontend_attributes(operation: Any) -> dict[str, ir.Attribute]:
+def frontend_attributes(operation: Any) -> dict[str, Any]:
     attributes = operation.attributes
     present: Any = attributes[_ATTRIBUTES] if _ATTRIBUTES in attributes else []  # noqa: SIM401
     return {entry.name: entry.attr for entry in present}
 
 
-def is_on(module: ir.Module) -> bool:
-    return KEY in frontend_attributes(module.operation)
-
-
-def marker_of(module: Any) -> Marker | None:
-    if not (text := hlo.frontend_attributes(module).get(KEY)):
-        return None
+def _decode(text: str) -> Marker:
     fields = json.loads(text)
     unknown = Topology("", problem="the program was lowered in another process")
     topology = _topologies.get(fields["digest"], unknown)
-    return Marker(tuple(fields["devices"]), Options(**fields["options"]), topology)
+    site = fields.get("site", 0)  # Programs that were stored by 0.1.0 have none.
+    return Marker(tuple(fields["devices"]), Options(**fields["options"]), topology, site)
+
+
+def marker_on(module: ir.Module) -> Marker | None:
+    """That of a module as JAX lowers it."""
+    text = frontend_attributes(module.operation).get(KEY)
+    return None if text is None else _decode(text.value)
+
+
+def marker_of(module: Any) -> Marker | None:
+    """That of a module as XLA hands it to the pass."""
+    text = hlo.frontend_attributes(module).get(KEY)
+    return _decode(text) if text else None

@@ -78,7 +78,7 @@ def _carry_a_scalar(loop: Any) -> ir.Value:
 class _Meetings:
     def __init__(self, module: ir.Module) -> None:
         self._symbols = ir.SymbolTable(module.operation)
-        self._may_gain_calls = marker.is_on(module)
+        self._may_gain_calls = marker.marker_on(module) is not None
         self._communicating: dict[str, bool] = {}  # by function
         self.meshes = {
             op.sym_name.value: {
@@ -149,19 +149,8 @@ def _scope_inside(manual: Any, outer: _Scope) -> _Scope | None:
     return None
 
 
-def _copy(module: ir.Module) -> ir.Module:
-    copy = ir.Module.create()
-    for name in module.operation.attributes:
-        copy.operation.attributes[name] = module.operation.attributes[name]
-    for operation in module.body.operations:
-        operation.operation.clone(ip=ir.InsertionPoint(copy.body))
-    return copy
-
-
-def with_meetings(module: ir.Module, devices: list[jax.Device]) -> ir.Module:
-    """A copy, since JAX may compile the module again, or show it to the user."""
+def add_meetings(module: ir.Module, devices: list[jax.Device]) -> None:
     with module.context, ir.Location.unknown():
-        module = _copy(module)
         main = ir.SymbolTable(module.operation)["main"]
         body = main.regions[0].blocks[0]
         ids = ir.DenseI64ArrayAttr.get([device.id for device in devices])
@@ -178,4 +167,3 @@ def with_meetings(module: ir.Module, devices: list[jax.Device]) -> ir.Module:
             with ir.InsertionPoint.at_block_begin(body):  # GSPMD does not show a loop's scope.
                 call = _call(native.RUN_TARGET, [], {"devices": ids})
                 call.attributes["mhlo.sharding"] = ir.StringAttr.get("{manual}")
-    return module

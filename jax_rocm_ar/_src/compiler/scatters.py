@@ -4,7 +4,6 @@ XLA's partitioner writes a reduce-scatter as an all-reduce and a dynamic slice. 
 the two after our pass has run, which it could not do with our call in the all-reduce's place.
 """
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -28,8 +27,7 @@ class _Unknown(Exception):
     """The value does not follow from the partition's number in a way that is known here."""
 
 
-def _evaluate(editor: hlo.Editor, partition: int, value: Any) -> np.ndarray:
-    """Only for integers that are not negative, on which XLA and NumPy agree."""
+def _require_integers(value: Any) -> None:
     dtype, shape = hlo.DTYPES.get(value.shape.element_type), tuple(value.shape.dimensions)
     if (
         dtype is None
@@ -38,7 +36,11 @@ def _evaluate(editor: hlo.Editor, partition: int, value: Any) -> np.ndarray:
         or sum(n > 1 for n in shape) > 1
     ):
         raise _Unknown
-    operands = map(functools.partial(_evaluate, editor, partition), editor.operands(value))
+
+
+def _compute(value: Any, operands: list[np.ndarray], partition: int) -> np.ndarray:
+    """Only for integers that are not negative, on which XLA and NumPy agree."""
+    shape = tuple(value.shape.dimensions)
     result: Any
     if value.opcode == "partition-id":
         result = partition
@@ -61,6 +63,22 @@ def _evaluate(editor: hlo.Editor, partition: int, value: Any) -> np.ndarray:
     if not np.all((result >= 0) & (result < 2**31)):
         raise _Unknown
     return result.astype(np.int64)
+
+
+def _evaluate(editor: hlo.Editor, partition: int, wanted: Any) -> np.ndarray:
+    """Computes each instruction once, however many paths lead to it and however long they are."""
+    known: dict[int, np.ndarray] = {}
+    stack = [wanted]
+    while stack:
+        value = stack.pop()
+        if value.id in known:
+            continue
+        _require_integers(value)
+        if missing := [operand for operand in editor.operands(value) if operand.id not in known]:
+            stack += [value, *missing]
+        else:
+            known[value.id] = _compute(value, [known[i] for i in value.operand_ids], partition)
+    return known[wanted.id]
 
 
 def scattered_dimension(editor: hlo.Editor, user: Any, members: groups.Groups) -> int | None:

@@ -5,7 +5,7 @@ jaxlib ships no schema. Protobuf carries the fields that are not declared here t
 
 from typing import Any
 
-from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
+from google.protobuf import descriptor_pb2, descriptor_pool, message_factory, unknown_fields
 
 # Each field is its number and its type. A list of one type is a repeated field.
 _MESSAGES: dict[str, dict[str, tuple[int, str | list[str]]]] = {
@@ -115,6 +115,18 @@ _MESSAGES: dict[str, dict[str, tuple[int, str | list[str]]]] = {
 }
 
 
+# An instruction's fields that do not change what a collective computes.
+_IDLE_FIELDS = {40: "sharding", 82: "statistics_viz", 83: "original_value"}
+
+
+def require_known_fields(instruction: Any) -> None:
+    """For one that is to be replaced, and so would lose the others."""
+    fields: Any = unknown_fields.UnknownFieldSet(instruction)
+    numbers = {field.field_number for field in fields}
+    if unknown := sorted(numbers - _IDLE_FIELDS.keys()):
+        raise ValueError(f"{instruction.name} has fields {unknown}, which our schema would drop")
+
+
 def _build_pool() -> descriptor_pool.DescriptorPool:
     field_type = descriptor_pb2.FieldDescriptorProto
     file = descriptor_pb2.FileDescriptorProto(name="hlo.proto", syntax="proto2")
@@ -128,6 +140,9 @@ def _build_pool() -> descriptor_pool.DescriptorPool:
                 field.type, field.type_name = field_type.TYPE_MESSAGE, f".{kind}"
             else:
                 field.type = getattr(field_type, f"TYPE_{kind.upper()}")
+                # As XLA writes them, so that a module that has lost nothing has its old size.
+                if field.label == field_type.LABEL_REPEATED and kind not in ("string", "bytes"):
+                    field.options.packed = True
     pool = descriptor_pool.DescriptorPool()
     pool.Add(file)
     return pool

@@ -7,7 +7,7 @@ from typing import Any
 
 from jax_rocm_ar._src import calls, native, selection
 from jax_rocm_ar._src.collective import Collective
-from jax_rocm_ar._src.compiler import emitting, groups, hlo, reading, scatters
+from jax_rocm_ar._src.compiler import emitting, groups, hlo, reading, scatters, schema
 from jax_rocm_ar._src.compiler.marker import Marker
 from jax_rocm_ar._src.compiler.reading import Part
 from jax_rocm_ar._src.errors import CollectiveError
@@ -72,12 +72,13 @@ class _Swapper:
         ):
             raise Unsuitable(ASYNCHRONOUS)
         collective, choice = plan(self._module, part, self._marker)
+        schema.require_known_fields(part.instruction)
         source = part.source(self._module)
         attributes = calls.attributes(
             calls.launch_of(collective, choice),
             description=f"{collective} from accelerate" + (source and f" at {source}"),
             # Not the line: the cache ignores lines, so one process may hold an older one.
-            site=(self._module.name, "accelerate", next(self._sites)),
+            site=(self._module.name, self._marker.site, next(self._sites)),
         )
         target = native.backend(self._marker.topology.platform).target_prefix + collective.op
         return emitting.emit(editor, part, collective, target, attributes)

@@ -13,7 +13,7 @@ from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 from jax.interpreters import mlir
 
-from jax_rocm_ar._src import calls, compat, options, selection
+from jax_rocm_ar._src import calls, compat, options, selection, sites
 from jax_rocm_ar._src.collective import ALL_REDUCES, REDUCTIONS, Collective
 from jax_rocm_ar._src.errors import CollectiveError
 from jax_rocm_ar._src.explain import fallback_label
@@ -30,6 +30,7 @@ class Origin:
 
     options: options.Options
     line: str
+    stack: sites.Stack
 
 
 def as_axes(axis_name: Any) -> tuple[Any, ...]:
@@ -62,7 +63,7 @@ def plan_call(
     collective = collective.on_devices(placement.ids)
     choice = selection.choose(collective, placement.topology, origin.options)
     return placement.call(
-        collective.op, calls.launch_of(collective, choice, norm), axes, origin.line
+        collective.op, calls.launch_of(collective, choice, norm), axes, origin.line, origin.stack
     )
 
 

@@ -12,7 +12,7 @@ from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 from jax.interpreters import mlir
 
-from jax_rocm_ar._src import calls, compat, native, options
+from jax_rocm_ar._src import calls, compat, native, options, sites
 from jax_rocm_ar._src.runtime import discovery, lifecycle
 from jax_rocm_ar._src.runtime.topology import Topology
 from jax_rocm_ar._src.selection import Unsuitable
@@ -112,14 +112,16 @@ class Placement:
     def on_devices(self, groups: calls.Groups) -> calls.Groups:
         return tuple(tuple(self.ids[partition] for partition in group) for group in groups)
 
-    def call(self, op: str, launch: calls.Launch, axes: tuple[Any, ...], line: str) -> KernelCall:
+    def call(
+        self, op: str, launch: calls.Launch, axes: tuple[Any, ...], line: str, stack: sites.Stack
+    ) -> KernelCall:
         """`op` is one of `native.OPERATIONS`."""
         program = ir.StringAttr(self.module.operation.attributes["sym_name"]).value
         over = f" over {', '.join(map(repr, axes))}" if axes else ""
         attributes = calls.attributes(
             launch,
             description=f"{launch.subject}{over} at {line}",
-            site=(program, line, _next_call_number(self.module)),
+            site=(program, line, stack, sites.enclosing_stack(), _next_call_number(self.module)),
             partitions=self.ids if self.may_move else (),
         )
         platform = self.topology.platform

@@ -14,7 +14,7 @@ import jax
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-from jax_rocm_ar._src import compat, options
+from jax_rocm_ar._src import compat, options, sites
 from jax_rocm_ar._src.ops import lowering
 
 Result = TypeVar("Result")
@@ -35,7 +35,9 @@ def takes_over(*names: str) -> Callable[[lowering.Describer], lowering.Describer
 
 def current_origin() -> lowering.Origin:
     path, line = compat.calling_line()
-    return lowering.Origin(options.current(), f"{os.path.basename(path)}:{line}")
+    return lowering.Origin(
+        options.current(), f"{os.path.basename(path)}:{line}", sites.traced_stack()
+    )
 
 
 def redirect(function: Callable[[], Result], origin: lowering.Origin) -> Result:

@@ -138,7 +138,7 @@ def _lower_to_kernel(
         for operand, result in zip(ins.get(role, []), outs[role], strict=False)
     }
     types = [mlir.aval_to_ir_type(ctx.module_context, aval) for aval in jax.tree.leaves(made)]
-    call = placement.call(_OP, launch, spec.axes, spec.origin.line)
+    call = placement.call(_OP, launch, spec.axes, spec.origin.line, spec.origin.stack)
     results = _unfused(call.emit(_unfused(operands), types, aliases))
     if "sums" in made:
         (index,) = outs["sums"]

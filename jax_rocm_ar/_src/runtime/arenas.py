@@ -13,10 +13,11 @@ from typing import Any
 import jax
 
 from jax_rocm_ar._src.runtime import handles
-from jax_rocm_ar._src.runtime.neighbours import Neighbours
+from jax_rocm_ar._src.runtime.neighbours import Neighbours, with_cure
 from jax_rocm_ar._src.runtime.topology import Member, Pair
 
 _UNREACHABLE = "their processes cannot connect; they need one user and one network namespace"
+_FAULT_BOARD = -1  # in place of a slot
 
 
 def hardware_ordinal(device: jax.Device) -> int:
@@ -58,7 +59,8 @@ class Arenas:
         closed = self._gather_failures(gather)
         for slot in self._local:
             self._check_greetings(slot, greeting)
-        return self._gather_failures(gather) | closed
+        closed = self._gather_failures(gather) | closed
+        return {pair: cause or _UNREACHABLE for pair, cause in closed.items()}
 
     def _peers(self, slot: int) -> list[int]:
         return [peer for peer in range(len(self._host)) if peer != slot]
@@ -80,7 +82,17 @@ class Arenas:
             yield
         except RuntimeError as error:
             for peer in peers:
-                self._close(slot, peer, f"{step} failed on {self._host[slot]}: {error}")
+                self._close(slot, peer, with_cure(f"{step} failed on {self._host[slot]}: {error}"))
+
+    @contextlib.contextmanager
+    def _closing_all(self, peers: list[int], step: str) -> Iterator[None]:
+        """For a step that all of this process's devices need."""
+        try:
+            yield
+        except RuntimeError as error:
+            for slot in self._local:
+                with self._closing(slot, peers, step):
+                    raise error
 
     def _gather_failures(self, gather: Callable[[Any], list[Any]]) -> dict[Pair, str]:
         closed: dict[Pair, str] = {}
@@ -103,16 +115,24 @@ class Arenas:
         for slot in self._local:
             with self._closing(slot, remote, "exporting the arena"):
                 exported[slot] = self._module.export_arena(slot)
+        with self._closing_all(remote, "exporting the fault board"):
+            exported[_FAULT_BOARD] = b"", self._module.export_fault_board()
         others = sorted({self._host[slot].process for slot in remote})
-        with handles.swapped(neighbours, others, exported) as received:
+        with (
+            self._closing_all(remote, "receiving handles"),
+            handles.swapped(neighbours, others, exported) as received,
+        ):
+            for theirs in received.values():
+                if _FAULT_BOARD in theirs:
+                    self._module.import_fault_board(theirs[_FAULT_BOARD][1])
             for slot, peer in self._open_pairs():
                 process = self._host[peer].process
                 if peer in received.get(process, {}):
                     with self._closing(slot, [peer], "opening a peer's arena"):
                         self._module.import_arena(slot, peer, *received[process][peer])
                 elif process in others:
-                    # If the process sent no handle, it knows the cause and reports it.
-                    self._close(slot, peer, "" if process in received else _UNREACHABLE)
+                    # With no cause here, the other process may know one and report it.
+                    self._close(slot, peer, neighbours.problem)
 
     def _check_greetings(self, slot: int, greeting: int) -> None:
         with self._closing(slot, self._peers(slot), "reading the test writes"):

@@ -1,7 +1,7 @@
 """Lets processes tell each other small things, through the store of `jax.distributed`."""
 
 import json
-import time
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,6 +11,8 @@ from jax_rocm_ar._src import compat
 from jax_rocm_ar._src.errors import CollectiveError
 
 _IN_INIT = "in init(). Every process must call jax_rocm_ar.init()."
+# A wait is counted in turns, so that a suspension of the job costs it only one.
+_TURN_SECONDS = 5
 
 
 class Exchange:
@@ -31,17 +33,24 @@ class Exchange:
             return [json.loads(text)]
         store = compat.key_value_store()
         store.key_value_set(self._key(self._step, self.process), text, allow_overwrite=True)
-        deadline = time.monotonic() + seconds
-        values = []
-        for process in self.processes:
-            milliseconds = max(1, int(1000 * (deadline - time.monotonic())))
-            try:
-                text = store.blocking_key_value_get(self._key(self._step, process), milliseconds)
-            except jax.errors.JaxRuntimeError as error:
-                raise CollectiveError(
-                    f"Process {self.process} waited {seconds:g} s for process {process} {occasion}"
-                ) from error
-            values.append(json.loads(text))
+        turns = math.ceil(seconds / _TURN_SECONDS)
+        milliseconds = math.ceil(1000 * seconds / turns)
+
+        def value_of(process: int) -> Any:
+            nonlocal turns
+            while True:
+                try:
+                    key = self._key(self._step, process)
+                    return json.loads(store.blocking_key_value_get(key, milliseconds))
+                except jax.errors.JaxRuntimeError as error:
+                    turns -= 1
+                    if not turns:
+                        raise CollectiveError(
+                            f"Process {self.process} waited {seconds:g} s for process {process} "
+                            f"{occasion}"
+                        ) from error
+
+        values = list(map(value_of, self.processes))
         if self._step:  # All have read the step before, and the store would grow for ever.
             store.key_value_delete(self._key(self._step - 1, self.process))
         self._step += 1

@@ -1,11 +1,13 @@
 """`init`, `shutdown` and `check`."""
 
+import atexit
 import contextlib
 import dataclasses
 import functools
 import math
 import numbers
 import signal
+import sys
 import threading
 import warnings
 from collections.abc import Iterable, Iterator
@@ -36,6 +38,7 @@ class _Platform:
         self.topology: Topology | None = None
         self._exchange = Exchange(f"init/{name}", name)
         self._starts = 0
+        self._has_left = False
         self._retired_pools: set[int] = set()
 
     def start(self, timeout: float) -> None:
@@ -116,9 +119,17 @@ class _Platform:
             message = f"jax_rocm_ar: a queued call failed during shutdown(). {fault}"
             warnings.warn(message, RuntimeWarning, stacklevel=3)
 
-    def check(self) -> None:
+    def leave(self, has_failed: bool) -> None:
+        """Tells the other processes that this one has made its last call. It waits for none."""
+        neighbours = self.session and self.session.neighbours
+        if neighbours and neighbours.is_connected and not self._has_left:
+            self._has_left = True
+            draining.wait_for(draining.pending(self.name))
+            neighbours.hang_up(for_good=has_failed)
+
+    def check(self, ids: list[int] | None = None) -> None:
         module = native.backend(self.name).module
-        if fault := module and module.find_fault():
+        if fault := module and module.find_fault(ids):
             raise CollectiveError(fault)
 
 
@@ -202,13 +213,32 @@ def shutdown() -> None:
             platform.stop()
 
 
-def check() -> None:
-    """Raises `CollectiveError` if a kernel has reported a fault since `init`.
+def check(devices: Iterable[jax.Device] | None = None) -> None:
+    """Raises `CollectiveError` if a fault has reached one of this process's devices since `init`.
 
     On a GPU, a result is vouched for only by a `check()` after it is ready.
+
+    Args:
+      devices: those to look at, such as `result.devices()`. By default all.
     """
+    if devices is not None:
+        devices = list(devices) if isinstance(devices, Iterable) else [devices]
+        if not all(isinstance(device, jax.Device) for device in devices):
+            raise TypeError(f"devices must be JAX devices, such as x.devices(), not {devices!r}.")
+    for name, platform in list(_platforms.items()):
+        own = (device.id for device in devices or () if compat.platform_of(device) == name)
+        platform.check(None if devices is None else list(own))
+
+
+def leave(has_failed: bool) -> None:
+    """At exit JAX waits minutes for the others, which may be in a call that waits for this one."""
     for platform in list(_platforms.values()):
-        platform.check()
+        platform.leave(has_failed)
+
+
+# Handlers run in reverse order: this one after the user's, which may make calls, and before JAX's.
+# In a forked child, the connections are closed.
+atexit.register(lambda: leave(has_failed=hasattr(sys, "last_value")))
 
 
 def start_if_alone(name: str) -> Topology:

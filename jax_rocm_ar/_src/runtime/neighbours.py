@@ -5,6 +5,7 @@ Handles travel through them, because a socket says which user is at its other en
 """
 
 import contextlib
+import errno
 import os
 import secrets
 import socket
@@ -14,6 +15,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 _MESSAGE_BYTES = 1 << 16
+_MOST_DESCRIPTORS = 253  # Linux sends no more in one message.
 _sockets: weakref.WeakSet[socket.socket] = weakref.WeakSet()
 
 
@@ -24,6 +26,12 @@ def _close_all() -> None:
 
 # A forked worker's copy would keep the socket of a dead process open.
 os.register_at_fork(after_in_child=_close_all)
+
+
+def with_cure(problem: str) -> str:
+    if os.strerror(errno.EMFILE) not in problem:
+        return problem
+    return f"{problem}; raise the limit on open files with `ulimit -n`"
 
 
 def _new_socket() -> socket.socket:
@@ -51,22 +59,38 @@ class Neighbours:
         self, process: int, others: list[int], gather: Callable[[Any], list[Any]], seconds: float
     ) -> None:
         self.connections: dict[int, socket.socket] = {}
+        self.problem = ""  # of this process's own, which keeps it from some of them
         self._seconds = seconds
-        with _new_socket() as listener:
-            name = f"\0jax_rocm_ar-{secrets.token_hex(16)}"
-            listener.bind(name)
-            listener.listen(socket.SOMAXCONN)
+        with contextlib.ExitStack() as closing:
+            listener, name = None, f"\0jax_rocm_ar-{secrets.token_hex(16)}"
+            with self._noting_problems():
+                listener = closing.enter_context(_new_socket())
+                listener.bind(name)
+                listener.listen(socket.SOMAXCONN)
             names = gather(name)
             for other in others:
                 if other < process:
-                    self._connect(other, names[other], process)
+                    with self._noting_problems():
+                        self._connect(other, names[other], process)
             gather(None)
-            for connection in _waiting_connections(listener):
-                if _is_same_user(connection):
-                    connection.settimeout(seconds)
-                    self._keep(int(connection.recv(_MESSAGE_BYTES)), connection)
-                else:
-                    connection.close()
+            with self._noting_problems():
+                for connection in _waiting_connections(listener) if listener else ():
+                    self._accept(connection)
+
+    @contextlib.contextmanager
+    def _noting_problems(self) -> Iterator[None]:
+        """Raising would leave the other processes waiting for this one."""
+        try:
+            yield
+        except OSError as error:
+            self.problem = with_cure(f"opening a socket failed: {error}")
+
+    def _accept(self, connection: socket.socket) -> None:
+        if _is_same_user(connection):
+            connection.settimeout(self._seconds)
+            self._keep(int(connection.recv(_MESSAGE_BYTES)), connection)
+        else:
+            connection.close()
 
     def _connect(self, other: int, name: str, process: int) -> None:
         connection = _new_socket()
@@ -96,16 +120,23 @@ class Neighbours:
         """The message is empty if the process has gone, hung up or taken too long."""
         with contextlib.suppress(OSError, KeyError):
             message, descriptors, _, _ = socket.recv_fds(
-                self.connections[other], _MESSAGE_BYTES, 64
+                self.connections[other], _MESSAGE_BYTES, _MOST_DESCRIPTORS
             )
             return message, descriptors
         return b"", []
 
-    def hang_up(self) -> None:
-        """Tells the others that this process will send no more, in kernels or otherwise."""
+    @property
+    def is_connected(self) -> bool:
+        return any(connection.fileno() >= 0 for connection in self.connections.values())
+
+    def hang_up(self, for_good: bool = False) -> None:
+        """Tells the others that this process will send no more, in kernels or otherwise.
+
+        `for_good` makes it count as dead: it may not have finished its part.
+        """
         for connection in self.connections.values():
             with contextlib.suppress(OSError):
-                connection.shutdown(socket.SHUT_WR)
+                connection.shutdown(socket.SHUT_RDWR if for_good else socket.SHUT_WR)
 
     def close(self) -> None:
         for connection in self.connections.values():

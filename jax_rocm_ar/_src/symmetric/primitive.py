@@ -185,7 +185,9 @@ def _lower(
     except selection.Unsuitable as reason:
         raise CollectiveError(f"{request} at {request.origin.line} cannot run: {reason}.") from None
     launch = _launch(request, groups, placement)
-    call = placement.call(f"symmetric_{request.op}", launch, request.axes, request.origin.line)
+    call = placement.call(
+        f"symmetric_{request.op}", launch, request.axes, request.origin.line, request.origin.stack
+    )
     order = _Order(request.spec.devices)
     types = [mlir.aval_to_ir_type(ctx.module_context, aval) for aval in ctx.avals_out]
     kept = range(1, len(types) + 1) if request.op == "in_order" else ()

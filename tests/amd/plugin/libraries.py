@@ -8,7 +8,7 @@ from pathlib import Path
 
 _DRIVER = Path(__file__).with_name("locking_driver.cc")
 _ROCM_LIBRARY = re.compile(r"lib(amd|hip|hsa|roc|rccl|MIOpen)")
-_SYSTEM_SYMBOL = re.compile(r"_?Py|.*@(GLIBC|CXXABI|GCC_)")
+_ROCM_SYMBOL = re.compile(r"hip|roc(blas|prof|tx|m_)|miopen|nccl|smi_|hsa_")
 # The plugin compiles nothing without these handles. Every other call of a library fails.
 _SUCCEEDING = re.compile(r"_*hip[A-Z]|miopenCreateWithStream|rocblas_create_handle|hipblasLtCreate")
 _GIVING_TEXT = re.compile(r"ErrorString|LastError|status_string")
@@ -41,7 +41,7 @@ def build(extension: Path, toolchain: Path, folder: Path) -> Path:
         names.update(filter(_ROCM_LIBRARY.match, needed))
         for symbol in re.findall(r" U (\S+)", _read("nm", "--dynamic", binary)):
             name, _, version = symbol.partition("@")
-            if not _SYSTEM_SYMBOL.match(symbol):
+            if _ROCM_SYMBOL.search(name):
                 versions[name] = version or versions.get(name, "")
     by_version = collections.defaultdict(list)
     for name, version in versions.items():
