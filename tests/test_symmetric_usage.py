@@ -1,5 +1,7 @@
 """Symmetric memory under JAX's other ways of running, what it refuses, and its examples."""
 
+import functools
+import re
 from unittest import mock
 
 import jax
@@ -8,7 +10,7 @@ import numpy as np
 import pytest
 from jax import lax
 from jax.sharding import PartitionSpec as P
-from support import TESTS, Ranks, assert_rows, launch, python, small_integers
+from support import TESTS, Ranks, assert_rows, launch, local, python, run_into_fault, small_integers
 
 import jax_rocm_ar as jra
 
@@ -88,6 +90,68 @@ def test_wide_index_that_is_in_range_only_modulo_2_to_the_32_is_a_fault(
         at = np.full(some_ranks.count, 2**32 + 1, np.int64)
         jax.block_until_ready(some_ranks.run(lambda at: buffer.read(at=at, rows=1), at))
         jra.check()
+
+
+@pytest.mark.parametrize(
+    ("call", "count"),
+    [
+        ("wait", np.int32(-1)),
+        ("wait", np.int8(-1)),
+        ("wait", np.uint32(2**31)),
+        ("wait", np.int64(-(2**32))),
+        ("read", np.int32(-(2**31))),
+        ("read", np.uint64(2**32)),
+    ],
+    ids=repr,
+)
+def test_traced_count_out_of_range_is_a_fault(some_ranks, buffer, restarted, call, count):
+    def body(count):
+        getattr(buffer, call)(signal=0, count=count)
+        return buffer.read()
+
+    with jax.enable_x64(True):
+        counts = np.zeros(some_ranks.count, count.dtype)
+        program = some_ranks.compile(body, counts)
+        assert not local(program(some_ranks.put(counts))).any()
+        counts[1] = count
+        message, _ = run_into_fault(program, some_ranks.put(counts))
+    assert re.search(rf"{call} on symmetric buffer 'b'.* on rank 1 .*`count`", message)
+
+
+def test_traced_value_may_be_negative(some_ranks, buffer):
+    def body(value):
+        buffer.signal(0, "x", peer=lax.axis_index("x"), value=value)
+        buffer.wait(0, value, until="equal")
+        buffer.wait(0, value)
+        return buffer.read(signal=0, count=0)
+
+    assert not local(some_ranks.run(body, np.full(some_ranks.count, -5, np.int32))).any()
+
+
+@pytest.mark.filterwarnings("error")
+def test_arguments_that_need_a_signal_get_a_warning_without_one(some_ranks, buffer):
+    x = small_integers((some_ranks.count, 8))
+
+    def body(put, read, x):
+        rank = lax.axis_index("x")
+        buffer.put(x, "x", peer=rank, **put(rank))
+        return buffer.read(rows=1, **read(rank))[0]
+
+    def run(put=lambda rank: {}, read=lambda rank: {}):
+        assert_rows(some_ranks.run(functools.partial(body, put, read), x), x)
+
+    run(put=lambda rank: dict(value=np.int32(1), op="add"), read=lambda rank: dict(count=1))
+    run(put=lambda rank: dict(signal=0, value=2, op="set"), read=lambda _: dict(signal=0, count=2))
+    for call, arguments, names in [
+        ("put", lambda rank: dict(value=5), "`value`"),
+        ("put", lambda rank: dict(op="set"), "`op`"),
+        ("put", lambda rank: dict(value=rank, op="set"), "`value` and `op`"),
+        ("read", lambda rank: dict(count=0), "`count`"),
+        ("read", lambda rank: dict(count=rank - 9), "`count`"),
+    ]:
+        with pytest.warns(RuntimeWarning, match=f"{call} on .* ignores {names}, .*signal") as seen:
+            run(**{call: arguments})
+        assert [warning.filename for warning in seen] == [__file__]
 
 
 def test_program_lowers_for_rocm(some_ranks, buffer):

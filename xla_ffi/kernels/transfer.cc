@@ -8,9 +8,13 @@
 namespace jra {
 namespace {
 
+constexpr uint32_t kAnyValue = 0xffffffff;
+// A signal wraps, so a wait for a larger count would take it as reached.
+constexpr uint32_t kLargestCount = 0x7fffffff;
+
 // Where a transfer goes, once its operands have been checked.
 struct Target {
-  JRA_DEVICE explicit Target(const TransferArguments& arguments) {
+  JRA_DEVICE Target(const TransferArguments& arguments, uint32_t largest_value) {
     const Group& group = arguments.group;
     // Negative operands become large ones.
     const uint32_t rank =
@@ -29,6 +33,7 @@ struct Target {
                             : rank >= group.size         ? FaultKind::kNoSuchPeer
                             : row > arguments.last_row   ? FaultKind::kNoSuchRows
                             : index >= arguments.signals ? FaultKind::kNoSuchSignal
+                            : value > largest_value      ? FaultKind::kBadCount
                                                          : FaultKind::kNone;
     if (JRA_RARELY(fault != FaultKind::kNone) && !failed) {
       Abort(group, static_cast<uint32_t>(fault), kNoPeer);
@@ -82,7 +87,7 @@ struct Put {
 
   static JRA_DEVICE void Run(const Arguments& arguments) {
     const Readers readers(arguments.group);
-    const Target target(arguments);
+    const Target target(arguments, kAnyValue);
     if (JRA_RARELY(!readers.Await(platform::Reread(arguments.group), target.failed))) {
       return SpreadFault(platform::Reread(arguments.group));
     }
@@ -105,7 +110,9 @@ struct Get {
   using Arguments = TransferArguments;
 
   static JRA_DEVICE void Run(const Arguments& arguments) {
-    const Target target(arguments);
+    const bool counts =
+        arguments.signalling == Signalling::kAwait && arguments.until == Until::kNext;
+    const Target target(arguments, counts ? kLargestCount : kAnyValue);
     bool failed = target.failed;
     if (arguments.signalling == Signalling::kAwait && TendedPeer() == 0 && !failed) {
       failed = !AwaitSignal(platform::Reread(arguments.group), target.signal, arguments.until,

@@ -19,6 +19,7 @@ enum class FaultKind : uint8_t {
   kNoSuchPeer,
   kNoSuchRows,
   kNoSuchSignal,
+  kBadCount,
 };
 
 // Kernels put it together with shifts, in this order from the lowest bit.

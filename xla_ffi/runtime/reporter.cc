@@ -79,6 +79,10 @@ std::string Reporter::Explain(Fault fault, uint32_t peer_signature, double timeo
       text << "was given a signal that the buffer does not have. They count from 0; allocate it "
               "with more if you need them.";
       break;
+    case FaultKind::kBadCount:
+      text << "was given a `count` that is negative, or 2**31 or more. It is the number of signals "
+              "to wait for, and 0 waits for none.";
+      break;
     case FaultKind::kMisplaced:
       text << "was traced or exported for the same devices in another order. Do that again, with "
               "jax.set_mesh or this mesh.";

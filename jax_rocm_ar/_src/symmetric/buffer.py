@@ -2,6 +2,7 @@
 
 import dataclasses
 import numbers
+import warnings
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -66,7 +67,23 @@ def _count(count: Any) -> Any:
     count = _integer("count", count)
     if isinstance(count, int) and not 0 <= count < 2**31:
         raise ValueError(f"count must be from 0 to 2**31 - 1, not {count}.")
-    return count
+    if isinstance(count, int) or count.dtype.itemsize <= 4:
+        return count  # The kernel checks one that is traced.
+    return jnp.where((count >= 0) & (count < 2**31), count.astype(jnp.int32), -1)
+
+
+def _is_one(value: Any) -> bool:
+    return isinstance(value, int) and value == 1
+
+
+def _warn_of_ignored(request: Request, **is_given: bool) -> None:
+    if names := " and ".join(f"`{name}`" for name, given in is_given.items() if given):
+        warnings.warn(
+            f"jax_rocm_ar: {request} ignores {names}, because it has no `signal`. Give it "
+            f"signal=..., or leave {names} out.",
+            RuntimeWarning,
+            stacklevel=3,
+        )
 
 
 def _axes(axis_name: Any) -> tuple[Any, ...]:
@@ -141,9 +158,12 @@ class Buffer:
         With `signal` it first does what `wait(signal, count=count)` does, which saves a launch.
         """
         request = self._fetching("read", (), at, rows)
-        if signal is not None:
+        count = _count(count)
+        if signal is None:
+            _warn_of_ignored(request, count=not _is_one(count))
+        else:
             request = dataclasses.replace(request, signalling=Signalling.AWAIT)
-        return self._transfer(request, at=at, signal=signal, value=_count(count))
+        return self._transfer(request, at=at, signal=signal, value=count)
 
     def put(
         self,
@@ -161,6 +181,8 @@ class Buffer:
         how = _choose("op", _SIGNALLING, op)
         signalling = Signalling.NONE if signal is None else how
         request = self._request("put", _axes(axis_name), rows=rows, signalling=signalling)
+        if signal is None:
+            _warn_of_ignored(request, value=not _is_one(_integer("value", value)), op=op != "add")
         self._transfer(request, x, peer=peer, at=at, signal=signal, value=value)
 
     def get(self, axis_name: Any, *, peer: Any, at: Any = 0, rows: int | None = None) -> jax.Array:
@@ -191,7 +213,7 @@ class Buffer:
             if condition == Until.EQUAL:
                 raise ValueError("until='equal' needs a value.")
             value, condition = _count(count), Until.NEXT
-        elif not isinstance(count, int) or count != 1:
+        elif not _is_one(count):
             raise ValueError("Give wait a value or a count, not both.")
         request = self._request("wait", signalling=Signalling.AWAIT, until=condition)
         self._transfer(request, signal=_integer("signal", signal), value=value)
