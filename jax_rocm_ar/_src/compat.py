@@ -2,7 +2,8 @@
 
 import functools
 import inspect
-from collections.abc import Callable
+import warnings
+from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -19,6 +20,7 @@ from jax._src import (
 )
 from jax._src import mesh as mesh_lib
 from jax._src.lax import parallel
+from jax._src.lax.control_flow import loops, solves
 from jax._src.lib import _jax, _xla
 from jax.extend import xla
 from jax.extend.core import Primitive
@@ -73,6 +75,72 @@ def pass_tokens_on_without_waiting(kind: type) -> None:
         return original(tokens, effect, devices)
 
     dispatch.RuntimeTokenSet.get_token_input = get_token_input  # type: ignore[assignment, method-assign]
+
+
+def keep_inside_scans(kind: type) -> None:
+    """Before 0.12, `grad` moves what does not depend on the loop out of a scan, effects or not."""
+    if jax.__version_info__ >= (0, 12):
+        return
+    original = loops._scan_known_hoisting
+
+    @functools.wraps(original)
+    def hoist(body: Any, constants: Any, residuals: int, *rest: Any) -> Any:
+        if any(isinstance(effect, kind) for effect in body.effects):
+            return body, constants, [False] * residuals, []
+        return original(body, constants, residuals, *rest)
+
+    loops._scan_known_hoisting = hoist
+
+
+def keep_inside_transposed_solves(kind: type) -> None:
+    """`gmres` and others transpose their operator at once, and run what has no linear operand."""
+    original = solves._transpose_one_output
+
+    @functools.wraps(original)
+    def transpose(operator: Any, like: Any) -> Any:
+        if any(isinstance(effect, kind) for effect in jax.make_jaxpr(operator)(like).effects):
+            return lambda x: original(operator, like)(x)
+        return original(operator, like)
+
+    solves._transpose_one_output = transpose
+
+
+def before_differentiating_checkpoint(inspect_effects: Callable[[Iterable[Any]], None]) -> None:
+    """Shows the effects of the function to `inspect_effects`, where JAX itself checks them."""
+    allowed: Any = effects.remat_allowed_effects
+    original = allowed.filter_not_in
+
+    def filter_not_in(found: Iterable[Any]) -> Any:
+        inspect_effects(found)
+        return original(found)
+
+    allowed.filter_not_in = filter_not_in
+
+
+def before_linearizing_while_loop(inspect_effects: Callable[[Iterable[Any]], None]) -> None:
+    """Shows the effects of a loop to `inspect_effects`, if its linear function runs it again."""
+    original = partial_eval.custom_partial_eval_rules[loops.while_p]
+
+    def rule(trace: Any, *tracers: Any, **params: Any) -> Any:
+        if not all(tracer.is_known() for tracer in tracers):
+            inspect_effects(params["cond_jaxpr"].effects | params["body_jaxpr"].effects)
+        return original(trace, *tracers, **params)
+
+    partial_eval.custom_partial_eval_rules[loops.while_p] = rule
+
+
+def before_postponing(primitive: Primitive, callback: Callable[..., None]) -> None:
+    """Calls `callback` with the parameters of a call that JAX moves into a linear function.
+
+    What `callback` binds stays behind, with the calls that do not depend on tangents.
+    """
+
+    def rule(trace: Any, *tracers: Any, **params: Any) -> Any:
+        if not all(tracer.is_known() for tracer in tracers):
+            callback(**params)
+        return trace.default_process_primitive(primitive, tracers, params)
+
+    partial_eval.custom_partial_eval_rules[primitive] = rule
 
 
 def is_tracing() -> bool:
@@ -131,6 +199,11 @@ def calling_line() -> tuple[str, int]:
     """The innermost line of the user's code on the stack."""
     frame = source_info_util.user_frame(source_info_util.current().traceback)
     return (frame.file_name, frame.start_line) if frame else ("", 0)
+
+
+def warn_at_calling_line(message: str) -> None:
+    """No `stacklevel` finds the user's line from inside one of JAX's rules."""
+    warnings.warn_explicit(f"jax_rocm_ar: {message}", RuntimeWarning, *calling_line())
 
 
 def around_compilation(

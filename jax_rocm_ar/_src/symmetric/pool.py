@@ -129,6 +129,7 @@ class Pool:
                     f"There can be no symmetric memory on these devices: {reason}. It has no "
                     "fallback; a Pool(mesh, axis_name) needs only the peers along some axes."
                 ) from None
+            primitive.adapt_jax()
             self._region = Region(session, self._groups)
             taken = _find(name, self._devices) is not None
             self._region.meet(

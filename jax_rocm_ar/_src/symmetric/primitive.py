@@ -8,10 +8,11 @@ import dataclasses
 import enum
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import jax
+import numpy as np
 from jax.extend.core import Effect, Primitive
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
@@ -33,6 +34,10 @@ _KERNELS = {
     "call": "table",
     "all_gather": "bulk",
 }
+_POSTPONED = (
+    "linearized or transposed: its operand is a tangent, so JAX would part it from the calls "
+    "around it. Give what is differentiated a jax.custom_vjp, whose backward function makes them"
+)
 
 
 class Signalling(enum.IntEnum):
@@ -66,10 +71,15 @@ class Request:
     until: Until = Until.NEXT
     first_row: int = 0  # of a collective; the others have an operand for it
     concat_dimension: int = 0
+    is_postponed: bool = False  # see `_leave_refusal`
 
     @property
     def nbytes(self) -> int:
         return self.rows * self.spec.row_bytes
+
+    @property
+    def with_line(self) -> str:
+        return f"{self} at {self.origin.line}"
 
     def __str__(self) -> str:
         return f"{self.op} on symmetric buffer {self.spec}"
@@ -86,10 +96,21 @@ class _Order(Effect):
 class _NoFastPath(Effect):
     """From its second run on, a program from `compile()` would take a path that has no tokens."""
 
+    call: str = ""  # for messages about the loop or the function that holds it
+
 
 compat.register_effect(_Order, ordered=True)
 compat.register_effect(_NoFastPath, ordered=False)
-compat.pass_tokens_on_without_waiting(_Order)
+
+
+@functools.cache
+def adapt_jax() -> None:
+    """For the first pool, so that a process without symmetric memory keeps JAX as it is."""
+    compat.pass_tokens_on_without_waiting(_Order)
+    compat.keep_inside_scans(_Order)
+    compat.keep_inside_transposed_solves(_Order)
+    compat.before_differentiating_checkpoint(_refuse_recomputing)
+    compat.before_linearizing_while_loop(_warn_of_repeating)
 
 
 def forget_order() -> None:
@@ -107,7 +128,7 @@ def _abstract_eval(*avals: Any, request: Request) -> Any:
     if result is not None:
         whole = jax.NamedSharding(jax.sharding.get_abstract_mesh(), jax.P(*[None] * result.ndim))
         results.append(jax.core.ShapedArray(result.shape, result.dtype, sharding=whole))
-    return results, {_Order(request.spec.devices), _NoFastPath()}
+    return results, {_Order(request.spec.devices), _NoFastPath(request.with_line)}
 
 
 def _groups(ctx: mlir.LoweringRuleContext, placement: Placement, request: Request) -> calls.Groups:
@@ -178,12 +199,14 @@ def _launch(request: Request, groups: calls.Groups, placement: Placement) -> cal
 def _lower(
     pinned: bool, ctx: mlir.LoweringRuleContext, *operands: ir.Value, request: Request
 ) -> Sequence[ir.Value]:
+    if request.is_postponed:
+        _refuse(_POSTPONED, request=request)
     try:
         placement = place(ctx, pinned)
         groups = _groups(ctx, placement, request)
         selection.require_group(groups, placement.topology)
     except selection.Unsuitable as reason:
-        raise CollectiveError(f"{request} at {request.origin.line} cannot run: {reason}.") from None
+        raise CollectiveError(f"{request.with_line} cannot run: {reason}.") from None
     launch = _launch(request, groups, placement)
     call = placement.call(f"symmetric_{request.op}", launch, request.axes, request.origin.line)
     order = _Order(request.spec.devices)
@@ -205,7 +228,40 @@ def _unfused(value: ir.Value) -> ir.Value:
 
 
 def _refuse(cure: str, *_: Any, request: Request) -> None:
-    raise TypeError(f"{request} at {request.origin.line} cannot be {cure}.")
+    raise TypeError(f"{request.with_line} cannot be {cure}.")
+
+
+def _leave_refusal(*, request: Request) -> None:
+    """For a call on a tangent, which JAX parts from the calls around it, or drops.
+
+    The error waits for lowering, because `gmres` and others trace a transpose that only their
+    derivative runs.
+    """
+    if request.op != "in_order":
+        refusal = dataclasses.replace(request, is_postponed=True, result=None)
+        bind(refusal, np.zeros(2, np.uint32))
+
+
+def _a_call_among(effects: Iterable[Effect]) -> str | None:
+    return min((e.call for e in effects if isinstance(e, _NoFastPath)), default=None)
+
+
+def _refuse_recomputing(effects: Iterable[Effect]) -> None:
+    if call := _a_call_among(effects):
+        raise TypeError(
+            f"{call} cannot be differentiated inside jax.checkpoint, whose backward pass would "
+            "make the call again. Make the symmetric calls outside the checkpointed function, and "
+            "pass it their results."
+        )
+
+
+def _warn_of_repeating(effects: Iterable[Effect]) -> None:
+    if call := _a_call_among(effects):
+        compat.warn_at_calling_line(
+            f"{call} is in a while_loop that is being linearized. The linear function runs the "
+            "whole loop again, with its symmetric calls, and is wrong if they then read other "
+            "values. Use jax.jvp, or a scan, or lax.stop_gradient on what enters the loop."
+        )
 
 
 @functools.cache
@@ -219,4 +275,5 @@ def _primitive(pinned: bool) -> Primitive:
     batching.primitive_batchers[primitive] = functools.partial(
         _refuse, "batched by vmap. Move the whole batch in one call"
     )
+    compat.before_postponing(primitive, _leave_refusal)
     return primitive
