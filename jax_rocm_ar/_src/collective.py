@@ -43,6 +43,11 @@ class Collective:
         return max(map(len, self.groups))
 
     @property
+    def leaves_a_rank_out(self) -> bool:
+        """Whether it is a permute in which some rank receives nothing, and so gets zeros."""
+        return self.op == "ppermute" and len(self.pairs) < sum(map(len, self.groups))
+
+    @property
     def carrier(self) -> np.dtype:
         return carrier_dtype(self.op, self.dtype)
 

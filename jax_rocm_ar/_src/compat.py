@@ -177,6 +177,11 @@ def lower_unreduced_like(twin: Any, original: Any, redirect: Callable[..., Any])
     twin.to_lojax = to_lojax
 
 
+def physical_aval(aval: Any) -> Any:
+    """For PRNG keys and other extended dtypes, the array of numbers that holds them."""
+    return core.physical_aval(aval)
+
+
 def partition_groups(
     ctx: mlir.LoweringRuleContext, axes: Any, axis_index_groups: Any
 ) -> tuple[tuple[int, ...], ...]:

@@ -8,10 +8,11 @@ import os
 import re
 from collections.abc import Sequence
 
+import jax
 import jax.numpy as jnp
 
 from jax_rocm_ar._src import options, thresholds
-from jax_rocm_ar._src.collective import Collective
+from jax_rocm_ar._src.collective import REDUCTIONS, Collective
 from jax_rocm_ar._src.runtime.topology import Topology
 
 MAX_RANKS = 8
@@ -49,11 +50,23 @@ def require_group(groups: Sequence[Sequence[int]], topology: Topology) -> None:
             raise Unsuitable(obstacle)
 
 
+def _require_dtype(collective: Collective) -> None:
+    dtype = collective.dtype
+    if collective.op in ("pmax", "pmin") and jnp.issubdtype(dtype, jnp.complexfloating):
+        raise Unsuitable("the kernels do not order complex numbers")
+    if jnp.issubdtype(dtype, jnp.complexfloating) and dtype.itemsize < 8:
+        raise Unsuitable(f"the kernels do not take {dtype}")
+    if collective.op not in REDUCTIONS and jax.dtypes.itemsize_bits(dtype) == 6:
+        raise Unsuitable(f"XLA has no integer type that could carry the bits of {dtype}")
+    # What stands for the missing zero is up to XLA's backend.
+    if collective.leaves_a_rank_out and dtype.name == "float8_e8m0fnu":
+        raise Unsuitable(f"{dtype} has no zero for the ranks that receive nothing")
+
+
 def _require_kernel(collective: Collective, topology: Topology) -> None:
     if collective.largest_buffer_bytes > MAX_BUFFER_BYTES:
         raise Unsuitable("the message is larger than 2 GiB")
-    if collective.op in ("pmax", "pmin") and jnp.issubdtype(collective.dtype, jnp.complexfloating):
-        raise Unsuitable("the kernels do not order complex numbers")
+    _require_dtype(collective)
     require_group(collective.groups, topology)
 
 

@@ -116,6 +116,20 @@ def _emit_on_carrier(
     return stablehlo.bitcast_convert(result, stablehlo.convert(_with_dtype(result, bits), y))
 
 
+def _as_stored(aval: Any) -> Any:
+    """The shape and dtype of the array that stands for `aval` in a program."""
+    if aval.dtype == jax.dtypes.float0:
+        return jax.ShapeDtypeStruct(aval.shape, np.bool_)
+    return compat.physical_aval(aval)
+
+
+def _has_meaning(op: str, dtype: Any) -> bool:
+    """If not, the rule of `jax.lax` raises its own error."""
+    if op not in REDUCTIONS or jax.dtypes.issubdtype(dtype, np.number):
+        return True
+    return dtype == np.bool_ and op in ("pmax", "pmin")
+
+
 def lower_twin(
     original: Primitive,
     describer: Describer | None,
@@ -133,11 +147,10 @@ def lower_twin(
     if describer is None or not named or 0 in aval.shape:
         return mlir.lower_fun(lax_function, multiple_results=False)(ctx, x)
 
-    if jax.dtypes.issubdtype(aval.dtype, jax.dtypes.prng_key):
-        aval = jax.eval_shape(jax.random.key_data, jax.ShapeDtypeStruct(aval.shape, aval.dtype))
-    operand = Collective("", aval.dtype, aval.shape, groups=())
+    stored = _as_stored(aval)
+    operand = Collective("", stored.dtype, stored.shape, groups=())
     collective = describer(ctx, operand, {**params, "axes": named})
-    if collective.ranks == 1:
+    if collective.ranks == 1 or not _has_meaning(collective.op, aval.dtype):
         return mlir.lower_fun(lax_function, multiple_results=False)(ctx, x)
     try:
         if named != axes:
