@@ -4,7 +4,8 @@ import ctypes
 import functools
 import inspect
 import traceback
-from collections.abc import Callable
+import warnings
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import jax
@@ -20,6 +21,7 @@ from jax._src import (
 )
 from jax._src import mesh as mesh_lib
 from jax._src.lax import parallel
+from jax._src.lax.control_flow import loops, solves
 from jax._src.lib import _jax, _xla
 from jax.extend import xla
 from jax.extend.core import Primitive
@@ -79,6 +81,72 @@ def pass_tokens_on_without_waiting(kind: type) -> None:
     dispatch.RuntimeTokenSet.get_token_input = get_token_input  # type: ignore[assignment, method-assign]
 
 
+def keep_inside_scans(kind: type) -> None:
+    """Before 0.12, `grad` moves what does not depend on the loop out of a scan, effects or not."""
+    if jax.__version_info__ >= (0, 12):
+        return
+    original = loops._scan_known_hoisting
+
+    @functools.wraps(original)
+    def hoist(body: Any, constants: Any, residuals: int, *rest: Any) -> Any:
+        if any(isinstance(effect, kind) for effect in body.effects):
+            return body, constants, [False] * residuals, []
+        return original(body, constants, residuals, *rest)
+
+    loops._scan_known_hoisting = hoist
+
+
+def keep_inside_transposed_solves(kind: type) -> None:
+    """`gmres` and others transpose their operator at once, and run what has no linear operand."""
+    original = solves._transpose_one_output
+
+    @functools.wraps(original)
+    def transpose(operator: Any, like: Any) -> Any:
+        if any(isinstance(effect, kind) for effect in jax.make_jaxpr(operator)(like).effects):
+            return lambda x: original(operator, like)(x)
+        return original(operator, like)
+
+    solves._transpose_one_output = transpose
+
+
+def before_differentiating_checkpoint(inspect_effects: Callable[[Iterable[Any]], None]) -> None:
+    """Shows the effects of the function to `inspect_effects`, where JAX itself checks them."""
+    allowed: Any = effects.remat_allowed_effects
+    original = allowed.filter_not_in
+
+    def filter_not_in(found: Iterable[Any]) -> Any:
+        inspect_effects(found)
+        return original(found)
+
+    allowed.filter_not_in = filter_not_in
+
+
+def before_linearizing_while_loop(inspect_effects: Callable[[Iterable[Any]], None]) -> None:
+    """Shows the effects of a loop to `inspect_effects`, if its linear function runs it again."""
+    original = partial_eval.custom_partial_eval_rules[loops.while_p]
+
+    def rule(trace: Any, *tracers: Any, **params: Any) -> Any:
+        if not all(tracer.is_known() for tracer in tracers):
+            inspect_effects(params["cond_jaxpr"].effects | params["body_jaxpr"].effects)
+        return original(trace, *tracers, **params)
+
+    partial_eval.custom_partial_eval_rules[loops.while_p] = rule
+
+
+def before_postponing(primitive: Primitive, callback: Callable[..., None]) -> None:
+    """Calls `callback` with the parameters of a call that JAX moves into a linear function.
+
+    What `callback` binds stays behind, with the calls that do not depend on tangents.
+    """
+
+    def rule(trace: Any, *tracers: Any, **params: Any) -> Any:
+        if not all(tracer.is_known() for tracer in tracers):
+            callback(**params)
+        return trace.default_process_primitive(primitive, tracers, params)
+
+    partial_eval.custom_partial_eval_rules[primitive] = rule
+
+
 def is_tracing() -> bool:
     return not core.trace_state_clean()
 
@@ -113,6 +181,11 @@ def lower_unreduced_like(twin: Any, original: Any, redirect: Callable[..., Any])
     twin.to_lojax = to_lojax
 
 
+def physical_aval(aval: Any) -> Any:
+    """For PRNG keys and other extended dtypes, the array of numbers that holds them."""
+    return core.physical_aval(aval)
+
+
 def partition_groups(
     ctx: mlir.LoweringRuleContext, axes: Any, axis_index_groups: Any
 ) -> tuple[tuple[int, ...], ...]:
@@ -135,6 +208,11 @@ def calling_line() -> tuple[str, int]:
     """The innermost line of the user's code on the stack."""
     frame = source_info_util.user_frame(source_info_util.current().traceback)
     return (frame.file_name, frame.start_line) if frame else ("", 0)
+
+
+def warn_at_calling_line(message: str) -> None:
+    """No `stacklevel` finds the user's line from inside one of JAX's rules."""
+    warnings.warn_explicit(f"jax_rocm_ar: {message}", RuntimeWarning, *calling_line())
 
 
 def _frames_inside_trace(stack: Any) -> list[Any]:
