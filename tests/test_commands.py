@@ -88,8 +88,25 @@ def test_bench_writes_a_table_json_and_a_plot(tmp_path, capsys):
     assert len(rows) == capsys.readouterr().out.count("1 KiB") == 8
     for row in rows:
         assert row["algorithm"] in jra.algorithms(row["op"])
-        assert 0 < row["speedup"] <= row["lax_us"] / row["ours_us"]
+        assert row["lax_on"] in ("XLA's threads", "XLA's kernel", "NCCL", "RCCL")
     assert plot.read_bytes().startswith(b"\x89PNG")
+
+
+def test_bench_compares_with_the_fastest_way_to_run_lax(monkeypatch, tmp_path, capsys):
+    seconds = {"XLA's kernel": 40e-6, "NCCL": 60e-6, "XLA's kernel, in graphs": 30e-6}
+    rivals = [
+        _baselines.Baseline(name, tuple(flags), _chain.Contender(jax.lax))
+        for name, *flags in (each.split(", ") for each in seconds)
+    ]
+    monkeypatch.setattr(_bench, "baselines", lambda chain, graphs: rivals)
+    monkeypatch.setattr(_chain, "median_seconds", lambda *_: [10e-6, *seconds.values()])
+    report = tmp_path / "report.json"
+    assert run("bench", "--ops", "psum", "--sizes", "1K", "--steps", 1, "--json", report) == 0
+    (row,) = json.loads(report.read_text())["results"]
+    assert (row["lax_on"], row["fastest_lax"]) == ("XLA's kernel", "XLA's kernel, in graphs")
+    figures = (row[key] for key in ("lax_us", "lax_without_xla_kernel_us", "speedup"))
+    assert list(figures) == pytest.approx([40, 60, 3])
+    assert "3.00x" in capsys.readouterr().out
 
 
 def test_bench_refuses_to_time_a_wrong_result(monkeypatch, capsys):
@@ -104,6 +121,9 @@ def test_bench_refuses_to_time_a_wrong_result(monkeypatch, capsys):
         (["bench", "--sizes", "1 parsec"], "not a size such as"),
         (["bench", "--sizes", "3G"], "up to 2G"),
         (["bench", "--json", "/no/such/folder/x.json"], "name a file in an existing folder"),
+        (["bench", "--json", f"{__file__}/x.json"], "Not a directory"),
+        (["bench", "--plot", 300 * "x" + ".png"], "File name too long"),
+        (["tune", "--output", f"{__file__}/x.json"], "Not a directory"),
         (["bench", "--algorithm", "bulk"], "for psum is one of one_shot_packets"),
         (["bench", "--plot", "/tmp/plot.txt"], "must end in .png"),
         (["bench", "--devices", "99"], "there are only"),

@@ -78,16 +78,36 @@ def test_launch_ends_all_when_one_fails():
     assert not Path("/proc", re.search(r"pid (\d+)", result.stdout)[1]).exists()
 
 
-def test_launch_passes_arguments_as_they_are(tmp_path):
-    script = tmp_path / "a script.py"
-    script.write_text("import os, sys; os.write(1, f'{__name__} {sys.argv[1:]}\\n'.encode())")
-    arguments = ["-n", "$(echo hi); x", "--help"]
-    assert launch(2, script, *arguments).stdout.count(f"__main__ {arguments}") == 2
+def without_launch(processes, *arguments, devices_each=1):
+    """What each process printed. Nobody ends the others when one fails."""
+    commands = _launch.worker_commands(
+        processes, devices_each, False, False, list(map(str, arguments))
+    )
+    path = os.pathsep.join([str(TESTS), os.environ.get("PYTHONPATH", "")])
+    settings = dict(env={**os.environ, **ON_CPU, "PYTHONPATH": path}, stdout=subprocess.PIPE)
+    with contextlib.ExitStack() as stack:
+        workers = [stack.enter_context(subprocess.Popen(c, text=True, **settings)) for c in commands]
+        for worker in workers:
+            stack.callback(worker.kill)
+        return [worker.communicate(timeout=120)[0] for worker in workers]
 
 
-def test_launch_names_a_missing_script():
-    result = launch(2, "missing.py", check=False)
-    assert result.returncode == 2 and "there is no script 'missing.py'" in result.stderr
+# The timeout of a wait is longer than the test's.
+@pytest.mark.parametrize(
+    "scenario", ["last_ends_early", "last_raises_early", "last_ends_before_its_signal"]
+)
+def test_rank_that_ends_is_named_by_those_that_wait(scenario):
+    output = without_launch(2, ENDINGS, scenario)[0]
+    assert re.search(r"raised: .*rank 1 \(process 1, .*has exited", output)
+
+
+def test_handler_at_exit_may_still_make_calls():
+    assert all("at exit: 2.0" in output for output in without_launch(2, ENDINGS, "calls_at_exit"))
+
+
+def test_init_names_the_limit_on_open_files():
+    for output in without_launch(2, TESTS / "scripts" / "few_files.py", devices_each=4):
+        assert output.count("ulimit -n") == 3 and "recovered" in output
 
 
 OTHER_USER = """

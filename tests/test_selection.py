@@ -216,5 +216,9 @@ def test_built_in_tables_have_a_kernel_for_every_call(link):
             assert {name for _, name in rule.steps} <= set(algorithms[op])
 
 
-def test_arena_of_8_devices_is_at_most_64_mib():
-    assert native.backend("cpu").module.arena_bytes(8) <= 64 << 20
+def test_arena_has_the_documented_size():
+    lifecycle.start_if_alone("cpu")
+    module, peers = native.backend("cpu").module, len(jax.devices("cpu")) - 1
+    _, descriptor = module.export_arena(0)
+    for_peers = os.fstat(descriptor).st_size - module.arena_bytes(1)
+    assert round(for_peers / peers / 1024) == 177

@@ -91,6 +91,14 @@ def test_the_marker_changes_with_the_devices_flags_tables_and_version(monkeypatc
     assert len({*seen, encoded()}) == 5
 
 
+@pytest.mark.parametrize("name", ["cpu", "gloo"])
+def test_the_marker_changes_with_each_table_of_the_cpu(monkeypatch, name):
+    topology, real = Topology.assumed("cpu", [0, 1, 2]), thresholds.built_in
+    before = encoded(topology)
+    monkeypatch.setattr(thresholds, "built_in", lambda link: TABLE if link == name else real(link))
+    assert encoded(topology) != before
+
+
 def test_like_machines_have_the_same_marker():
     members = {
         i: dataclasses.replace(member, host="another", address=f"bus {i}")

@@ -1,5 +1,6 @@
 """Usage: endings.py SCENARIO, alone or under `launch`: the ways in which a process can end."""
 
+import atexit
 import os
 import signal
 import sys
@@ -121,6 +122,38 @@ def interrupted():
     jra.shutdown()
     jra.init()
     say(f"recovered: {local(many_calls(1)(x)).max()}")
+
+
+def _report(program, *arguments):
+    try:
+        jax.block_until_ready(program(*arguments))
+        jra.check()
+    except RuntimeError as error:
+        say(f"raised: {error}")
+
+
+def last_ends_early(end=lambda: None):
+    program = many_calls(1)
+    program(x)  # It has only been queued when the last one ends.
+    if jax.process_index() == jax.process_count() - 1:
+        return end()
+    _report(program, x)
+
+
+def last_raises_early():
+    last_ends_early(lambda: {}["a bug in the data loader"])
+
+
+def last_ends_before_its_signal():
+    buffer = jra.symmetric.empty(4, "float32", name="never", signals=1)
+    program = ranks.compile(lambda x: buffer.read(signal=0), ones)
+    if jax.process_index() == 0:
+        _report(program, x)
+
+
+def calls_at_exit():
+    program = many_calls(1)
+    atexit.register(lambda: say(f"at exit: {local(program(x)).max()}"))
 
 
 def one_raises():

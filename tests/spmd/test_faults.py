@@ -1,5 +1,6 @@
 """Faults from which all ranks recover together."""
 
+import contextlib
 import dataclasses
 import re
 import time
@@ -15,6 +16,7 @@ from support import (
     Ranks,
     assert_on_every_rank,
     local,
+    meet,
     run_into_fault,
     small_integers,
     with_algorithm,
@@ -191,6 +193,54 @@ def test_fault_in_one_group_ends_the_waits_of_another():
     ranks, x = Ranks(jax.devices()[:4], a=2, b=2), small_integers((4, 8))
     message, _ = run_into_fault(ranks.compile(body, x), ranks.put(x))
     assert " met " in message and "waited" not in message
+
+
+@pytest.mark.devices(4)
+def test_fault_spares_a_replica_until_it_needs_a_faulty_rank():
+    def body(kind, x):
+        within = [lambda: jra.psum(x, "b"), lambda: jra.pmax(x, "b")]
+        return lax.switch(kind, within)
+
+    ranks, x = Ranks(jax.devices()[:4], a=2, b=2), small_integers((4, 8))
+    kinds = np.int32([0, 1, 0, 0])
+    faulty = ranks.compile(body, kinds, x, check_vma=False)
+    across = ranks.compile(lambda x: jra.psum(x, "a"), x)
+    healthy = set(ranks.devices[2:]) & set(jax.local_devices())
+    # Each process compiles the second replica's program alone, or not at all.
+    replica, alone = Ranks(ranks.devices[2:]), {"xla_gpu_shard_autotuning": False}
+    carry_on = healthy and replica.compile(lambda x: jra.psum(x, "x"), x[2:], compiler_options=alone)
+
+    def run(program, *rows):
+        with contextlib.suppress(RuntimeError):
+            jax.block_until_ready(program(*ranks.put(rows)))
+        meet()
+
+    run(faulty, kinds, x)
+    time.sleep(0.3)  # The watchdogs have seen it by then.
+    if healthy:
+        assert_on_every_rank(carry_on(replica.put(x[2:])), x[2:].sum(0))
+    jra.check(healthy)
+    meet()
+
+    run(across, x)
+    with pytest.raises(jra.CollectiveError, match=" met ") as caught:
+        jra.check(healthy or None)
+    assert ("which has stopped after this fault" in str(caught.value)) == bool(healthy)
+
+
+def test_fault_on_the_fast_path_of_jit_is_a_runtime_error(some_ranks):
+    program = jax.jit(some_ranks.map(lambda x: jra.psum(x, "x")))
+    x = some_ranks.put(small_integers((some_ranks.count, 2)))
+    for _ in range(3):
+        program(x).block_until_ready()
+    jra.shutdown()
+    with pytest.raises(RuntimeError, match="has been shut down"):
+        program(x).block_until_ready()
+
+
+def test_check_refuses_what_is_no_device():
+    with pytest.raises(TypeError, match=r"such as x.devices\(\)"):
+        jra.check([0, 1])
 
 
 class Sabotaged:
