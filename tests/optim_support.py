@@ -51,6 +51,8 @@ def is_matrix(params):
 
 
 def gradients(noise, params, pull):
+    if not pull:  # The parameters may be infinite.
+        return noise
     return jax.tree.map(lambda n, p: n + (pull * p).astype(n.dtype), noise, params)
 
 
@@ -186,3 +188,15 @@ def assert_close(actual, expected, tolerance=4e-6):
 
 def assert_trees_bit_equal(actual, expected):
     jax.tree.map(lambda a, b: assert_bits_equal(np.asarray(a), np.asarray(b)), actual, expected)
+
+
+def assert_infinite_weights_stay(ranks, make, **options):
+    """Their finite neighbours take Adam's step, as in Optax."""
+    params = make_params({"logits": (41,), "w": (3, 5)})
+    params["logits"][[1, 40]] = -np.inf, np.inf
+    noise = make_noise(params, ranks.count, 2)
+    decay = dict(eps=0.5, weight_decay=0.1, mask=is_matrix)
+    ours, _ = Training(ranks, make(0.1, "x", **decay), pull=0, **options)(params, noise)
+    theirs, _ = with_optax(optax.adamw(0.1, **decay), params, noise, pull=0)
+    assert np.isinf(theirs["logits"]).sum() == 2
+    np.testing.assert_allclose(ours["logits"], theirs["logits"], 4e-6, 4e-6)

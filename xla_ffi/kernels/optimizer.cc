@@ -12,6 +12,9 @@ JRA_DEVICE Factors::Rates RatesOf(const Tile& tile) {
   return rates;
 }
 
+// A rate of 0 must add nothing to an infinite weight either, and 0 * inf is NaN.
+JRA_DEVICE float Decay(float rate, float weight) { return rate * (rate != 0 ? weight : 0); }
+
 // What a tile's update starts from. All loads start before the first is looked at.
 struct TileState {
   Values mu, nu, weights;
@@ -27,7 +30,7 @@ struct TileState {
     const auto by = LoadFactors<Factors::Moments>(tile.bucket(), offsetof(Factors, moments));
     const float penalty = RatesOf(tile).penalty;
     ForEachValue([&](uint32_t i) JRA_LAMBDA {
-      const float value = gradient.at[i] + penalty * weights.at[i];
+      const float value = gradient.at[i] + Decay(penalty, weights.at[i]);
       mu.at[i] = by.one_minus_b1 * value + by.b1 * mu.at[i];
       nu.at[i] = by.one_minus_b2 * (value * value) + by.b2 * nu.at[i];
     });
@@ -41,7 +44,7 @@ struct TileState {
     Values direction;
     ForEachValue([&](uint32_t i) JRA_LAMBDA {
       const float root = __builtin_sqrtf(nu.at[i] * by.nu_correction + by.eps_root);
-      direction.at[i] = mu.at[i] * by.mu_correction / (root + by.eps) + decay * weights.at[i];
+      direction.at[i] = mu.at[i] * by.mu_correction / (root + by.eps) + Decay(decay, weights.at[i]);
     });
     return direction;
   }

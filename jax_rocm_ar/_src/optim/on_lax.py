@@ -91,14 +91,15 @@ class _Run:
         sizes = self.bucket.slices
         return jnp.concatenate([jnp.full(n, x) for n, x in zip(sizes, of_leaves, strict=True)])
 
-    def _where_decayed(self, rate: jax.Array) -> jax.Array:
-        if all(self.spec.decayed):
-            return rate
-        return rate * self._spread(map(FLOAT32.type, self.spec.decayed))
+    def _decay(self, rate: jax.Array, weights: jax.Array) -> jax.Array:
+        """A rate of 0 must add nothing to an infinite weight either, and 0 * inf is NaN."""
+        if not all(self.spec.decayed):
+            rate = rate * self._spread(map(FLOAT32.type, self.spec.decayed))
+        return rate * jnp.where(rate != 0, weights, 0)
 
     def _moments(self, weights: jax.Array) -> tuple[jax.Array, jax.Array]:
         by, mu, nu = self.by, self.given["mu"].astype(FLOAT32), self.given["nu"].astype(FLOAT32)
-        gradient = self._gradient() + self._where_decayed(by.penalty) * weights
+        gradient = self._gradient() + self._decay(by.penalty, weights)
         return by.one_minus_b1 * gradient + by.b1 * mu, by.one_minus_b2 * gradient**2 + by.b2 * nu
 
     def _stored(self, mu: jax.Array, nu: jax.Array) -> Buffers:
@@ -108,7 +109,7 @@ class _Run:
     def _direction(self, mu: jax.Array, nu: jax.Array, weights: jax.Array) -> jax.Array:
         by = self.by
         root = jnp.sqrt(nu.astype(FLOAT32) * by.nu_correction + by.eps_root)
-        decay = self._where_decayed(by.decay) * weights
+        decay = self._decay(by.decay, weights)
         return mu.astype(FLOAT32) * by.mu_correction / (root + by.eps) + decay
 
     def _published(self, weights: jax.Array) -> Buffers:
