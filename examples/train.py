@@ -64,6 +64,8 @@ def make_train_step(
     graph: Any, optimizer: jra.optim.DistributedOptimizer, state_specs: Any, mesh: Mesh
 ) -> Any:
     def loss_of(params: Any, digits: jax.Array) -> jax.Array:
+        # This device's own loss. The optimizer averages over the devices, so a pmean here would
+        # divide the gradients by their number twice.
         logits = nnx.merge(graph, params)(digits)
         return optax.softmax_cross_entropy_with_integer_labels(logits, jnp.sort(digits)).mean()
 

@@ -13,6 +13,7 @@ from jax.sharding import PartitionSpec as P
 from optim_support import (
     Training,
     assert_close,
+    assert_infinite_weights_stay,
     is_matrix,
     kernels_of,
     make_noise,
@@ -240,6 +241,51 @@ def test_bad_use_is_refused():
         optimizer.init({"steps": np.int32(3)}, mesh=ranks.mesh)
     with pytest.raises(ValueError, match="one ScaleByAdamState"):
         optimizer.from_optax(optax.sgd(0.1).init(params), params, mesh=ranks.mesh)
+
+
+@pytest.mark.parametrize("make", [distributed_adam, distributed_lamb])
+def test_infinite_weight_that_is_not_decayed_stays_on_lax(make):
+    assert_infinite_weights_stay(Ranks(jax.devices()[:2]), make, on_lax=True)
+
+
+@pytest.mark.parametrize("on_lax", [False, True])
+@pytest.mark.parametrize("decay", [0.0, lambda count: 0.0 * count])
+def test_infinite_weight_stays_while_the_decay_is_zero(on_lax, decay):
+    params = {"w": np.array([np.inf, 1, -np.inf], np.float32)}
+    optimizer = distributed_adam(0.1, "x", weight_decay=decay, decoupled_weight_decay=False)
+    training = Training(Ranks(jax.devices()[:2]), optimizer, on_lax=on_lax, pull=0)
+    ours, _ = training(params, {"w": np.ones((2, 1, 3), np.float32)})
+    np.testing.assert_allclose(ours["w"], [np.inf, 0.9, -np.inf], 1e-5)
+
+
+@pytest.mark.filterwarnings("error:jax_rocm_ar")
+def test_sharded_parameter_is_named_in_a_warning(tmp_path):
+    explicit = (jax.sharding.AxisType.Explicit,) * 3
+    mesh = jax.make_mesh((2, 2, 1), ("x", "y", "z"), explicit, devices=jax.devices()[:4])
+    optimizer = distributed_adam(0.1, "x")
+
+    def put(spec):
+        return jax.device_put(np.ones((4, 4), np.float32), jax.NamedSharding(mesh, spec))
+
+    whole, split = ({"a": put(P("z")), "b": put(spec)} for spec in (P(), P(None, "y")))
+    state = optimizer.init(whole)
+    optimizer.save(tmp_path, 0, state, whole)
+    step = jax.shard_map(
+        lambda p, s: optimizer.step(lax.pcast(p, "x", to="varying"), s, p)[1].count,
+        mesh=mesh,
+        in_specs=(P(), optimizer.partition_specs(state)),
+        out_specs=P(),
+        axis_names={"x"},
+    )
+    for call in (
+        lambda: optimizer.init(split),
+        lambda: jax.eval_shape(lambda p: optimizer.init(p, mesh=mesh), split),
+        lambda: optimizer.from_optax(optax.adam(0.1).init(whole), split),
+        lambda: optimizer.restore(tmp_path, split),
+        lambda: jax.eval_shape(step, split, state),
+    ):
+        with pytest.raises(RuntimeWarning, match=r"not stay sharded: 'b'\."):
+            call()
 
 
 def test_import_needs_no_optional_library():

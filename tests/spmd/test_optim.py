@@ -8,6 +8,7 @@ from optim_support import (
     SHAPES,
     Training,
     assert_close,
+    assert_infinite_weights_stay,
     assert_trees_bit_equal,
     is_matrix,
     make_noise,
@@ -96,6 +97,22 @@ def test_gradients_and_parameters_can_be_slices_of_other_arrays(some_ranks):
     for count, ours in [(3, jax.tree.map(lambda x: np.asarray(x)[2], later)), (4, last)]:
         taken = jax.tree.map(lambda x, count=count: x[:, [0, 1, 2, 2][:count]], noise)
         assert_close(ours, with_optax(optax.adam(0.01, eps=0.5), params, taken, pull=0)[0])
+
+
+@pytest.mark.parametrize("make", [distributed_adam, distributed_lamb])
+def test_infinite_weight_that_is_not_decayed_stays(some_ranks, make):
+    assert_infinite_weights_stay(some_ranks, make)
+
+
+@pytest.mark.launched
+@pytest.mark.usefixtures("restarted")
+def test_constant_rate_that_differs_between_processes_is_a_fault(some_ranks):
+    params = make_params({"w": (70,)})
+    training = Training(some_ranks, distributed_adam(0.5 + jax.process_index(), "x"))
+    arguments = training.arguments(params, make_noise(params, some_ranks.count, 1))
+    message, _ = run_into_fault(lambda: [training.compiled(*arguments)[0]["w"]])
+    # A process that only hears of a fault does not know the calls that met.
+    assert any("learning_rate=" in each for each in Exchange("rates").gather(message, seconds=100))
 
 
 @pytest.mark.launched

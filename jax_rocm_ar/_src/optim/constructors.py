@@ -48,6 +48,7 @@ def distributed_adam(
       decoupled_weight_decay: True for AdamW. With False, the decay is added to the gradient.
       bias_correction: whether the moments are corrected for having started at zero.
       average_grads: whether gradients are averaged or summed, over ranks and accumulated steps.
+        A loss that ends in `pmean` has been divided by the number of ranks already.
       max_grad_norm: the global norm to clip the reduced gradient to.
       clip_before_reduction: clips each rank's own gradient instead.
       accumulation_steps: how many calls of `step` make one update.

@@ -1,11 +1,13 @@
 """The object that `distributed_adam` and `distributed_lamb` return."""
 
+import contextlib
 import os
-from typing import Any
+from typing import Any, SupportsIndex
 
+import jax
 from jax.sharding import Mesh
 
-from jax_rocm_ar._src.optim import snapshot
+from jax_rocm_ar._src.optim import snapshot, together
 from jax_rocm_ar._src.optim.settings import Settings
 from jax_rocm_ar._src.optim.state import (
     OptimizerState,
@@ -29,7 +31,8 @@ class DistributedOptimizer:
 
     def init(self, params: Any, *, mesh: Mesh | None = None) -> OptimizerState:
         """The state before the first step, sharded over the mesh."""
-        return initial_state(self._settings, params, find_mesh(self._settings, params, mesh))
+        mesh = find_mesh(self._settings, params, mesh)
+        return initial_state(self._settings, params, layout_on(self._settings, params, mesh), mesh)
 
     def partition_specs(self, state: OptimizerState) -> OptimizerState:
         """A `PartitionSpec` for each array of the state, for `in_specs` and `out_specs`."""
@@ -41,10 +44,11 @@ class DistributedOptimizer:
         """Reduces the ranks' gradients, updates this rank's shard, and gathers the parameters.
 
         Args:
-          grads: this rank's own gradients, not yet summed over the ranks.
+          grads: this rank's own gradients, not yet summed over the ranks. They are those of its
+            own loss: one that ends in `pmean` would be divided by the number of ranks twice.
           state: this rank's part of the state.
           params: equal on all ranks. Not needed with `gather_params=False`.
-          loss_scale: what the loss was multiplied by, equal on all ranks. With one, gradients are
+          loss_scale: what this rank's loss was multiplied by. With one, its gradients are
             divided by it, and all ranks skip the update if any gradient is not finite.
 
         Returns:
@@ -63,6 +67,9 @@ class DistributedOptimizer:
         """
         from jax_rocm_ar._src.optim import optax_state
 
+        is_spread = any(map(snapshot.needs_other_processes, jax.tree.leaves(state)))
+        with together.all_or_none("to_optax") if is_spread else contextlib.nullcontext():
+            snapshot.check(self._settings, state, params)
         taken = snapshot.take(self._settings, state, params)
         mesh = find_mesh(self._settings, state, getattr(state.count.sharding, "mesh", None))
         return optax_state.to_optax(self._settings, taken, state._layout, mesh)
@@ -85,16 +92,19 @@ class DistributedOptimizer:
     def save(
         self,
         directory: str | os.PathLike[str],
-        step: int,
+        step: SupportsIndex,
         state: OptimizerState,
         params: Any = None,
     ) -> None:
         """Adds a checkpoint of the parameters and the state to `directory`, and waits for that.
 
-        Every process calls it. Earlier checkpoints stay, and an unfinished one is never restored.
+        Every process calls it, and all raise if it fails in one. Earlier checkpoints stay, and an
+        unfinished one is never restored. A damaged one of the same step is renamed.
         """
         from jax_rocm_ar._src.optim import checkpoints
 
+        with together.all_or_none("save"):
+            snapshot.check(self._settings, state, params)
         taken = snapshot.take(self._settings, state, params)
         checkpoints.save(directory, step, taken, state._layout)
 
@@ -103,7 +113,7 @@ class DistributedOptimizer:
         directory: str | os.PathLike[str],
         params: Any,
         *,
-        step: int | None = None,
+        step: SupportsIndex | None = None,
         mesh: Mesh | None = None,
     ) -> tuple[Any, OptimizerState, int]:
         """Reads the checkpoint of `step`, or the latest, onto any number of ranks.
@@ -115,8 +125,9 @@ class DistributedOptimizer:
         """
         from jax_rocm_ar._src.optim import checkpoints
 
-        mesh = find_mesh(self._settings, params, mesh)
-        layout = layout_on(self._settings, params, mesh)
-        taken, step = checkpoints.restore(directory, step, layout)
+        with together.all_or_none("restore"):
+            mesh = find_mesh(self._settings, params, mesh)
+            layout = layout_on(self._settings, params, mesh)
+        taken, found = checkpoints.restore(directory, step, layout)
         state = snapshot.spread(self._settings, taken, layout, mesh)
-        return snapshot.parameters_of(self._settings, taken, layout, mesh), state, step
+        return snapshot.parameters_of(self._settings, taken, layout, mesh), state, found

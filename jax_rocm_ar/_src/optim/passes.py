@@ -3,11 +3,16 @@
 import dataclasses
 from typing import Any, NamedTuple
 
+import jax
+import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
+from jax_rocm_ar._src.ops import twins
 from jax_rocm_ar._src.ops.lowering import Origin
+from jax_rocm_ar._src.optim import checks
 from jax_rocm_ar._src.optim.layout import Bucket
-from jax_rocm_ar._src.optim.settings import Axes
+from jax_rocm_ar._src.optim.settings import FLOAT32, Axes, Settings
 
 # A pass takes and returns a dictionary of some of these, in the order of `Plan` in
 # xla_ffi/ffi/optimizer_calls.cc. What it both takes and returns is updated in place.
@@ -47,6 +52,9 @@ class Factors(NamedTuple):
     learning: Any = 0
     ticket: Any = 0
 
+    def as_array(self) -> jax.Array:
+        return jnp.stack([jnp.asarray(factor, FLOAT32) for factor in self])
+
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Pass:
@@ -61,8 +69,29 @@ class Pass:
     may_skip: bool
     returns: tuple[str, ...]
     origin: Origin
+    # They are part of a kernel's signature, so processes that differ in one get a fault.
+    constants: tuple[tuple[str, float], ...] = ()
 
     def __repr__(self) -> str:
+        constants = ", ".join(f"{name}={value:.6g}" for name, value in self.constants)
         return (
             f"optimizer pass {self.kernel!r} of {self.bucket.size} {self.bucket.dtype} parameters"
+            + (constants and f" with {constants}")
         )
+
+
+def gather_pass(settings: Settings, bucket: Bucket) -> Pass:
+    """The simplest pass, from which the others are made."""
+    return Pass(
+        kernel="gather",
+        bucket=bucket,
+        axes=settings.axes,
+        replica_axes=settings.replica_axes if lax.axis_size(settings.replica_axes) > 1 else (),
+        has_types=checks.tracks_types(settings),
+        decayed=(False,) * len(bucket.leaves),
+        gradient_wire=FLOAT32,
+        parameter_wire=settings.parameter_wire(bucket.dtype),
+        may_skip=False,
+        returns=("parameters",),
+        origin=twins.current_origin(),
+    )

@@ -28,10 +28,14 @@ class Snapshot:
     accumulated: list[np.ndarray] | None  # None if and only if micro_step is 0
 
 
-def to_host(array: Any) -> np.ndarray:
-    if isinstance(array, jax.Array) and not (
+def needs_other_processes(array: Any) -> bool:
+    return isinstance(array, jax.Array) and not (
         array.is_fully_addressable or array.is_fully_replicated
-    ):
+    )
+
+
+def to_host(array: Any) -> np.ndarray:
+    if needs_other_processes(array):
         return multihost_utils.process_allgather(array, tiled=True)
     return np.asarray(array)
 
@@ -45,8 +49,8 @@ def on_mesh(array: np.ndarray, mesh: Mesh, *spec: Any) -> jax.Array:
     return jax.make_array_from_callback(array.shape, sharding, lambda index: array[index].copy())
 
 
-def take(settings: Settings, state: OptimizerState, params: Any) -> Snapshot:
-    """Every process calls it. A device holds one more array of one bucket meanwhile."""
+def check(settings: Settings, state: OptimizerState, params: Any) -> None:
+    """It comes before `take`, in which a process that raised would leave the others waiting."""
     layout = checks.check_state_fits(settings, state)
     if settings.gather_params and params is None and layout.leaves:
         raise ValueError("params is needed, unless the optimizer has gather_params=False.")
@@ -54,6 +58,11 @@ def take(settings: Settings, state: OptimizerState, params: Any) -> Snapshot:
     # What a fault has filled with NaN must not become the newest checkpoint.
     jax.block_until_ready((state, parameters))
     lifecycle.check()
+
+
+def take(settings: Settings, state: OptimizerState, params: Any) -> Snapshot:
+    """Every process calls it. A device holds one more array of one bucket meanwhile."""
+    layout, parameters = state._layout, jax.tree.leaves(params)
 
     def of_bucket(bucket: Bucket, shards: Any) -> list[np.ndarray]:
         if shards is None:

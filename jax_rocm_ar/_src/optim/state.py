@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import warnings
 from typing import Any
 
 import jax
@@ -12,6 +13,8 @@ from jax_rocm_ar._src import compat
 from jax_rocm_ar._src.optim import on_lax
 from jax_rocm_ar._src.optim.layout import Layout
 from jax_rocm_ar._src.optim.settings import FLOAT32, Settings
+
+_MOST_NAMES = 8  # in a warning
 
 
 @jax.tree_util.register_dataclass
@@ -32,7 +35,8 @@ class OptimizerState:
 
     Attributes:
       count: how many updates were applied.
-      skipped: whether the last step dropped its update because a gradient was not finite.
+      skipped: whether the last step dropped its update because a gradient was not finite, or
+        because the ranks had different rates.
       grad_norm: the global norm that the last update clipped by; None unless gradients are clipped
         after the reduction.
     """
@@ -78,11 +82,33 @@ def find_mesh(settings: Settings, params: Any, mesh: Mesh | None) -> Mesh:
 
 
 def layout_on(settings: Settings, params: Any, mesh: Mesh) -> Layout:
-    return Layout.of(params, math.prod(mesh.shape[name] for name in settings.axes), settings)
+    layout = Layout.of(params, math.prod(mesh.shape[name] for name in settings.axes), settings)
+    warn_if_sharded(layout, jax.tree.leaves(params))
+    return layout
 
 
-def initial_state(settings: Settings, params: Any, mesh: Mesh) -> OptimizerState:
-    layout = layout_on(settings, params, mesh)
+def _is_sharded(array: Any) -> bool:
+    is_traced = isinstance(array, jax.core.Tracer)
+    sharding = getattr(jax.typeof(array) if is_traced else array, "sharding", None)
+    if isinstance(sharding, NamedSharding):  # Its mesh may have no devices.
+        return any(sharding.mesh.shape[axis] > 1 for axis in jax.tree.leaves(tuple(sharding.spec)))
+    return isinstance(sharding, jax.sharding.Sharding) and not sharding.is_fully_replicated
+
+
+def warn_if_sharded(layout: Layout, arrays: list[Any]) -> None:
+    pairs = zip(layout.leaves, arrays, strict=True)
+    if names := [repr(leaf.name) for leaf, array in pairs if leaf.size and _is_sharded(array)]:
+        more = f" and {len(names) - _MOST_NAMES} more" if len(names) > _MOST_NAMES else ""
+        warnings.warn(
+            "jax_rocm_ar: the optimizer keeps parameters whole on every device, so these will not "
+            f"stay sharded: {', '.join(names[:_MOST_NAMES])}{more}. Replicate them first if they "
+            "fit, or update them with Optax.",
+            RuntimeWarning,
+            stacklevel=4,
+        )
+
+
+def initial_state(settings: Settings, params: Any, layout: Layout, mesh: Mesh) -> OptimizerState:
     leaves = jax.tree.leaves(params)
 
     def on_rank(of_buckets: list[Any]) -> OptimizerState:

@@ -9,25 +9,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jax_rocm_ar._src.ops import twins
-from jax_rocm_ar._src.optim import checks, lowering
-from jax_rocm_ar._src.optim.layout import Bucket
-from jax_rocm_ar._src.optim.passes import Buffers, Factors, Pass
+from jax_rocm_ar._src.optim import checks, lowering, scalars
+from jax_rocm_ar._src.optim.passes import Buffers, Factors, Pass, gather_pass
 from jax_rocm_ar._src.optim.settings import FLOAT32, Settings
-from jax_rocm_ar._src.optim.state import OptimizerState, Shards
+from jax_rocm_ar._src.optim.state import OptimizerState, Shards, warn_if_sharded
 
 # With replicas, this many buckets may be on their way between hosts at once.
 _BUCKETS_IN_FLIGHT = 2
-
-
-def _scalar(name: str, value: Any) -> jax.Array:
-    if np.shape(value) != ():
-        raise ValueError(f"{name} must be a scalar, and has the shape {np.shape(value)}.")
-    return jnp.asarray(value, FLOAT32)
-
-
-def _as_array(factors: Factors) -> jax.Array:
-    return jnp.stack([jnp.asarray(factor, FLOAT32) for factor in factors])
 
 
 def _total(of_buckets: Sequence[jax.Array]) -> jax.Array:
@@ -50,29 +38,13 @@ class _Part:
         return lowering.run(spec, given)
 
 
-def _spec(settings: Settings, bucket: Bucket) -> Pass:
-    return Pass(
-        kernel="gather",
-        bucket=bucket,
-        axes=settings.axes,
-        replica_axes=settings.replica_axes if lax.axis_size(settings.replica_axes) > 1 else (),
-        has_types=checks.tracks_types(settings),
-        decayed=(False,) * len(bucket.leaves),
-        gradient_wire=FLOAT32,
-        parameter_wire=settings.parameter_wire(bucket.dtype),
-        may_skip=False,
-        returns=("parameters",),
-        origin=twins.current_origin(),
-    )
-
-
 def gather(settings: Settings, state: OptimizerState) -> Any:
     layout = checks.check_state_on_rank(settings, state)
     if settings.gather_params:
         raise ValueError("gather is for gather_params=False. This optimizer's step returns them.")
-    factors = _as_array(Factors())
+    factors = Factors().as_array()
     of_buckets = [
-        lowering.run(_spec(settings, bucket), {"factors": factors, "master": shards.master})
+        lowering.run(gather_pass(settings, bucket), {"factors": factors, "master": shards.master})
         for bucket, shards in zip(layout.buckets, state._shards, strict=True)
     ]
     return layout.structure.unflatten(layout.merge([r["parameters"] for r in of_buckets], jnp))
@@ -88,9 +60,18 @@ class Step:
             raise ValueError("step needs params, unless the optimizer has gather_params=False.")
         gradients = checks.flatten_grads(settings, layout, grads)
         parameters = layout.flatten_params(params) if settings.gather_params else None
+        if parameters is not None:
+            warn_if_sharded(layout, parameters)  # over an axis that shard_map leaves to XLA
         decayed = settings.decayed_leaves(grads if params is None else params)
         self.guards = loss_scale is not None
-        self.unscale = 1 / _scalar("loss_scale", loss_scale) if self.guards else 1.0
+        self.scale = scalars.given(settings, "loss_scale", loss_scale if self.guards else 1.0)
+        self.learning = scalars.scheduled(settings, "learning_rate", state.count)
+        self.decay = scalars.scheduled(settings, "weight_decay", state.count)
+        self.rates = [self.learning, self.decay] if any(decayed) else [self.learning]
+        # A scale belongs to a rank's gradient, so it cannot differ where that is known to be equal.
+        ours = (*settings.axes, *settings.replica_axes)
+        if others := tuple(axis for axis in self.scale.may_differ_over if axis not in ours):
+            self.rates.append(dataclasses.replace(self.scale, may_differ_over=others))
         self.replicas = lax.axis_size(settings.replica_axes)
 
         self.parts = []
@@ -99,7 +80,7 @@ class Step:
             dtype = own[0].dtype if len({x.dtype for x in own}) == 1 else FLOAT32
             wire = settings.grad_transfer_dtype
             spec = dataclasses.replace(
-                _spec(settings, bucket),
+                gather_pass(settings, bucket),
                 decayed=tuple(bucket.select(decayed)),
                 gradient_wire=dtype if wire is None else wire,
             )
@@ -108,8 +89,7 @@ class Step:
 
     def run(self) -> tuple[Any, OptimizerState]:
         settings, state = self.settings, self.state
-        ranks = self.layout.ranks * self.replicas if settings.average_grads else 1
-        flow = Factors(after=self.unscale / ranks)
+        flow = self._flow()
         collects = settings.accumulates or settings.clips_after_reduction
 
         # `squares` is equal on all ranks, and finite only if all gradients are.
@@ -117,7 +97,7 @@ class Step:
         if settings.clip_before_reduction or (self.guards and not collects):
             own, squares = self._inspect()
             if settings.clip_before_reduction:
-                flow = flow._replace(before=self._clip_factor(jnp.sqrt(own)))
+                flow = flow._replace(before=flow.before * self._clip_factor(jnp.sqrt(own)))
         if collects:
             squares = self._collect(flow)
 
@@ -131,6 +111,7 @@ class Step:
             grad_norm = jnp.where(is_due, norm, grad_norm)
             factor *= self._clip_factor(norm)
         skipped = is_due & ~jnp.isfinite(squares) if self.guards else jnp.asarray(False)
+        skipped |= is_due & scalars.disagree(settings, self.rates)
         applies = is_due & ~skipped
 
         self._update(flow, self._factors()._replace(after=factor, skips=~applies))
@@ -142,6 +123,19 @@ class Step:
         leaves = self.layout.merge([part.parameters or [] for part in self.parts], jnp)
         return self.layout.structure.unflatten(leaves), state
 
+    def _flow(self) -> Factors:
+        """Unscales and averages the gradients."""
+        ranks = self.layout.ranks * self.replicas if self.settings.average_grads else 1
+        if not self.guards:
+            return Factors(after=1 / ranks)
+        wires = {part.spec.gradient_wire for part in self.parts}
+        common = scalars.common_scale(self.settings, self.scale, wires)
+        if common is None:
+            return Factors(after=1 / self.scale.value / ranks)
+        # A GPU's division is not exact, and equal scales must leave the gradients as they are.
+        before = jnp.where(common == self.scale.value, 1, common / self.scale.value)
+        return Factors(before=before, after=1 / common / ranks)
+
     def _clip_factor(self, norm: jax.Array) -> jax.Array:
         limit: Any = self.settings.max_grad_norm
         return jnp.where(norm < limit, 1, limit / norm)
@@ -149,17 +143,11 @@ class Step:
     def _factors(self) -> Factors:
         settings, count = self.settings, self.state.count
 
-        def scheduled(name: str) -> jax.Array:
-            rate = getattr(settings, name)
-            return _scalar(name, rate(count) if callable(rate) else rate)
-
         def correction(decay: float) -> Any:
             updates = count.astype(FLOAT32) + 1
             return 1 / (1 - FLOAT32.type(decay) ** updates) if settings.bias_correction else 1
 
-        decay = {
-            "decay" if settings.decoupled_weight_decay else "penalty": scheduled("weight_decay")
-        }
+        decay = {"decay" if settings.decoupled_weight_decay else "penalty": self.decay.value}
         return Factors(
             b1=settings.b1,
             one_minus_b1=1 - settings.b1,
@@ -169,13 +157,13 @@ class Step:
             nu_correction=correction(settings.b2),
             eps=settings.eps,
             eps_root=settings.eps_root,
-            learning=scheduled("learning_rate"),
+            learning=self.learning.value,
             **decay,
         )
 
     def _inspect(self) -> tuple[jax.Array, jax.Array]:
         """The squares of this rank's gradient, and those of all ranks' as they would travel."""
-        factors = _as_array(Factors(after=self.unscale))
+        factors = Factors(after=1 / self.scale.value).as_array()
         sums = [
             part.run("inspect", ["sums"], gradients=part.gradients, factors=factors)["sums"]
             for part in self.parts
@@ -187,7 +175,7 @@ class Step:
         """`earlier` has a result of each bucket before, so that XLA cannot start all at once."""
         if len(earlier) >= _BUCKETS_IN_FLIGHT:
             flow = flow._replace(ticket=earlier[-_BUCKETS_IN_FLIGHT][0])
-        factors = _as_array(flow)
+        factors = flow.as_array()
         made = part.run("collect", ["kept", "sums"], gradients=part.gradients, factors=factors)
         return lax.psum(made["kept"], self.settings.replica_axes)
 
@@ -197,7 +185,7 @@ class Step:
         What fits neither the accumulator nor a bucket's memory is dropped, and reduced again.
         """
         adds = self.settings.accumulates and self.state._micro_step > 0
-        from_ranks, from_shard = _as_array(flow._replace(adds=adds)), _as_array(Factors(adds=adds))
+        from_ranks, from_shard = flow._replace(adds=adds).as_array(), Factors(adds=adds).as_array()
         room = self.settings.bucket_bytes // FLOAT32.itemsize
         sums: list[jax.Array] = []
         for part in self.parts:
@@ -216,10 +204,13 @@ class Step:
         return _total(sums)
 
     def _update(self, flow: Factors, factors: Factors) -> None:
-        from_shard = _as_array(factors)
-        from_ranks = _as_array(
-            factors._replace(before=flow.before, after=flow.after * factors.after)
-        )
+        from_shard = factors.as_array()
+        whole = factors._replace(before=flow.before, after=flow.after * factors.after)
+        from_ranks = whole.as_array()
+        compared = any(rate.may_differ_over for rate in self.rates)
+        may_skip = self.guards or self.settings.accumulates or compared
+        used = [*self.rates, self.scale] if self.guards else self.rates
+        constants = tuple((each.name, each.constant) for each in used if each.constant is not None)
         done: list[jax.Array] = []
         for part in self.parts:
             if part.kept is not None:
@@ -230,8 +221,7 @@ class Step:
                 source = {"reduced": reduced, "factors": from_shard}
             else:
                 source = {"gradients": part.gradients, "factors": from_ranks}
-            may_skip = self.guards or self.settings.accumulates
-            part.spec = dataclasses.replace(part.spec, may_skip=may_skip)
+            part.spec = dataclasses.replace(part.spec, may_skip=may_skip, constants=constants)
             (self._lamb if self.settings.trust_ratio else self._adam)(part, source)
             done.append(part.shards.mu)
 
@@ -255,6 +245,8 @@ class Step:
         of_weights, of_direction = map(jnp.sqrt, made.pop("sums"))
         part.shards = dataclasses.replace(shards, **made)
         is_trusted = (of_weights != 0) & (of_direction != 0)
+        # One infinite weight, as in a mask of logits, would make its whole leaf NaN.
+        is_trusted &= ~(jnp.isinf(of_weights) & jnp.isfinite(of_direction))
         if self.settings.trust_ratio == "decayed":
             is_trusted &= np.array(part.spec.decayed)
         ratios = jnp.where(is_trusted, of_weights / of_direction, 1)
