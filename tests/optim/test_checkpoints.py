@@ -1,8 +1,10 @@
 """Checkpoints and Optax's state, neither of which depends on the number of ranks."""
 
 import functools
+import os
 import shutil
 from pathlib import Path
+from unittest import mock
 
 import jax
 import numpy as np
@@ -20,7 +22,7 @@ from optim_support import (
     steps_of,
     with_optax,
 )
-from support import TESTS, Ranks
+from support import TESTS, Ranks, launch
 
 from jax_rocm_ar.optim import distributed_adam, distributed_lamb
 
@@ -190,3 +192,91 @@ def test_bare_array_is_stored_and_clashing_names_are_refused(tmp_path):
     clashing = {"a.b": bare, "a": {"b": bare}}
     with pytest.raises(ValueError, match=r"both be stored as 'a\.b'"):
         optimizer.save(tmp_path, 1, optimizer.init(clashing, mesh=mesh), clashing)
+
+
+def write_with_orbax_alone(folder, step, source):
+    """As `save` of the first release did, to whatever Orbax makes of the path."""
+    tree = ocp.PyTreeCheckpointer().restore(source / "default")
+    options = ocp.CheckpointManagerOptions(enable_async_checkpointing=False)
+    with ocp.CheckpointManager(os.path.abspath(folder), options=options) as manager:
+        manager.save(step, args=ocp.args.PyTreeSave(tree))
+
+
+@pytest.mark.parametrize("name", ["run[lr=0.1]", "run\\a", "[a]/b\\c"])
+def test_folder_that_orbax_misreads_is_restored(tmp_path, saved, name):
+    optimizer, state, params = saved
+    folder, newer = tmp_path / name, {"w": params["w"] + 1}
+    write_with_orbax_alone(folder, 1, tmp_path / "1")
+    assert_trees_bit_equal(optimizer.restore(folder, params)[0], params)
+    with pytest.raises(FileExistsError):
+        optimizer.save(folder, 1, state, newer)
+    optimizer.save(folder, 2, state, newer)
+    shutil.move(folder, tmp_path / "moved")
+    assert_trees_bit_equal(optimizer.restore(tmp_path / "moved", params)[0], newer)
+
+
+def test_tilde_is_home_and_a_run_under_a_literal_one_goes_on(tmp_path, saved, monkeypatch):
+    optimizer, state, params = saved
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    write_with_orbax_alone("~/run", 5, tmp_path / "1")
+    with pytest.warns(RuntimeWarning, match="New steps are saved to .*home/run"):
+        assert optimizer.restore("~/run", params)[2] == 5
+    with pytest.raises(FileExistsError):
+        optimizer.save("~/run", 5, state, params)
+    optimizer.save("~/run", 6, state, params)
+    assert os.listdir("home/run") == ["6"]
+    assert optimizer.restore(Path("~/run"), params)[2] == 6
+
+
+def test_only_folders_with_plain_numbers_are_steps(tmp_path, saved):
+    optimizer, state, params = saved
+    for name in ("eval_250", "007"):
+        shutil.copytree(tmp_path / "1", tmp_path / name)
+    (tmp_path / "9").touch()
+    assert optimizer.restore(tmp_path, params)[2] == 1
+    optimizer.save(tmp_path, 250, state, params)
+
+
+def test_step_may_be_an_array(tmp_path, saved):
+    optimizer, state, params = saved
+    optimizer.save(tmp_path, state.count, state, params)
+    step = optimizer.restore(tmp_path, params, step=state.count)[2]
+    assert type(step) is int and step == 0
+    for bad in (1.5, -1, np.arange(2), "3"):
+        with pytest.raises(ValueError, match="step must be a whole number"):
+            optimizer.save(tmp_path, bad, state, params)
+
+
+@pytest.mark.parametrize("lost", ["default/d", "default/_METADATA", "default"])
+def test_damaged_step_is_set_aside_and_saved_again(tmp_path, saved, lost):
+    optimizer, state, params = saved
+    newer = {"w": params["w"] + 1}
+    (tmp_path / "1" / lost).rename(tmp_path / "lost")
+    with pytest.warns(RuntimeWarning, match=r"was damaged.*1\.damaged-1"):
+        optimizer.save(tmp_path, 1, state, newer)
+    assert (tmp_path / "1.damaged-1" / "_CHECKPOINT_METADATA").exists()
+    assert_trees_bit_equal(optimizer.restore(tmp_path, params)[0], newer)
+
+
+def test_step_that_may_be_sound_is_never_set_aside(tmp_path, saved, monkeypatch):
+    optimizer, state, params = saved
+    with ocp.CheckpointManager(tmp_path) as manager:
+        manager.save(2, args=ocp.args.PyTreeSave({"jax_rocm_ar_format": np.asarray(2)}))
+    with ocp.CheckpointManager(tmp_path) as manager:
+        manager.save(3, args=ocp.args.Composite(theirs=ocp.args.JsonSave({})))
+    for step in (2, 3):
+        with pytest.raises(FileExistsError):
+            optimizer.save(tmp_path, step, state, params)
+
+    for text in ("UNAVAILABLE: No answer", "UNKNOWN: Input/output error [os_error_code='5']"):
+        failing = mock.Mock(side_effect=ValueError(text))
+        monkeypatch.setattr(ocp.PyTreeCheckpointHandler, "restore", failing)
+        with pytest.raises(OSError, match="may be sound"):
+            optimizer.save(tmp_path, 1, state, params)
+    assert sorted(os.listdir(tmp_path)) == ["1", "2", "3"]
+
+
+def test_failure_in_one_process_raises_in_all(tmp_path):
+    script = TESTS / "scripts" / "failed_checkpoints.py"
+    launch(2, script, tmp_path, env={"JAX_PLATFORMS": "cpu"}, timeout=100)
