@@ -8,7 +8,7 @@ import pytest
 from support import TESTS, launch, python
 
 import jax_rocm_ar as jra
-from jax_rocm_ar.cli import _doctor, main
+from jax_rocm_ar.cli import _baselines, _bench, _chain, _doctor, main
 
 ON_CPU = {"JAX_PLATFORMS": "cpu"}
 EXAMPLE = TESTS.parent / "examples" / "tensor_parallel.py"

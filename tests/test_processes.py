@@ -86,7 +86,9 @@ def without_launch(processes, *arguments, devices_each=1):
     path = os.pathsep.join([str(TESTS), os.environ.get("PYTHONPATH", "")])
     settings = dict(env={**os.environ, **ON_CPU, "PYTHONPATH": path}, stdout=subprocess.PIPE)
     with contextlib.ExitStack() as stack:
-        workers = [stack.enter_context(subprocess.Popen(c, text=True, **settings)) for c in commands]
+        workers = [
+            stack.enter_context(subprocess.Popen(c, text=True, **settings)) for c in commands
+        ]
         for worker in workers:
             stack.callback(worker.kill)
         return [worker.communicate(timeout=120)[0] for worker in workers]

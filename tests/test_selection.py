@@ -2,6 +2,7 @@
 
 import dataclasses
 import inspect
+import os
 
 import jax
 import numpy as np
@@ -13,6 +14,7 @@ import jax_rocm_ar as jra
 from jax_rocm_ar._src import native, options, selection, thresholds
 from jax_rocm_ar._src.collective import Collective
 from jax_rocm_ar._src.options import ALGORITHMS
+from jax_rocm_ar._src.runtime import lifecycle
 from jax_rocm_ar._src.runtime.topology import LINKS, Topology
 from jax_rocm_ar._src.symmetric.primitive import SUM_ALGORITHMS
 

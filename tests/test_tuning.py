@@ -107,6 +107,22 @@ def test_damaged_or_foreign_table_is_named(old, new, cause, tmp_path, monkeypatc
         load(STORED.read_text().replace(old, new).encode(), tmp_path, monkeypatch)
 
 
+def test_deeply_nested_table_is_named(tmp_path, monkeypatch):
+    with pytest.raises(jra.CollectiveError, match=r"table.json cannot be used: it is nested"):
+        load(200_000 * b"[" + 200_000 * b"]", tmp_path, monkeypatch)
+
+
+@pytest.mark.devices(2)
+def test_tune_refuses_an_unwritable_place_before_it_measures(
+    tmp_path, monkeypatch, capsys, restarted
+):
+    (tmp_path / "a file").touch()
+    monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path / "a file"))
+    monkeypatch.setattr(_tune, "_measure", None)
+    assert main(["tune", "--devices", "2"]) == 2
+    assert "name another file with --output" in capsys.readouterr().err
+
+
 def test_missing_table_is_an_error_only_if_it_was_named(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path))
     monkeypatch.setenv(tuning.VARIABLE, str(tmp_path / "missing.json"))

@@ -49,8 +49,12 @@ def meets_a_field_that_it_would_drop(monkeypatch):
     return "fields [1000]"
 
 
-@pytest.mark.parametrize("sabotage", [raises, writes_what_xla_refuses, meets_a_field_that_it_would_drop])
-def test_failure_leaves_the_program_to_xla_with_one_warning(some_ranks, rows, monkeypatch, sabotage):
+@pytest.mark.parametrize(
+    "sabotage", [raises, writes_what_xla_refuses, meets_a_field_that_it_would_drop]
+)
+def test_failure_leaves_the_program_to_xla_with_one_warning(
+    some_ranks, rows, monkeypatch, sabotage
+):
     real = swapping.swap_collectives
     cause = sabotage(monkeypatch)
     broken = swapping.swap_collectives

@@ -118,6 +118,13 @@ def test_a_sum_of_which_each_rank_keeps_its_shard_becomes_a_reduce_scatter():
     assert re.search(r"ROOT \S+ = f32\[4,3\]\S* custom-call", text)
 
 
+def test_an_offset_may_be_a_long_chain_whose_links_are_used_twice():
+    links = "".join(f"v{i + 1} = s32[] and(v{i}, v{i})\n" for i in range(1200))
+    end = "ROOT y = f32[4,3] dynamic-slice(sum, zero, v1200)"
+    text = sliced_sum("{0,1,1,0,0,1,0,1}", f"v0 = s32[] and(start, start)\n{links}{end}")
+    assert targets(text) == ["psum_scatter"]
+
+
 def test_a_sum_that_is_sliced_otherwise_or_also_used_whole_stays_a_sum():
     assert targets(sliced_sum("{0,0,1,1,0,1,0,1}")) == ["psum"]
     piece = "y = f32[4,3] dynamic-slice(sum, zero, start)"

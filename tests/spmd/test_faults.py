@@ -208,7 +208,9 @@ def test_fault_spares_a_replica_until_it_needs_a_faulty_rank():
     healthy = set(ranks.devices[2:]) & set(jax.local_devices())
     # Each process compiles the second replica's program alone, or not at all.
     replica, alone = Ranks(ranks.devices[2:]), {"xla_gpu_shard_autotuning": False}
-    carry_on = healthy and replica.compile(lambda x: jra.psum(x, "x"), x[2:], compiler_options=alone)
+    carry_on = healthy and replica.compile(
+        lambda x: jra.psum(x, "x"), x[2:], compiler_options=alone
+    )
 
     def run(program, *rows):
         with contextlib.suppress(RuntimeError):

@@ -61,7 +61,7 @@ def test_eager_program_may_be_started_from_different_lines(some_ranks, x, transf
     if transform == "grad":
         program = functools.partial(lambda f, x: jax.vjp(f, x)[1](x)[0], program)
     with jra.options(fallback="never"):
-        if jax.process_index() == 1:  # noqa: SIM108
+        if jax.process_index() == 1:
             result = program(some_ranks.put(x))
         else:
             result = program(some_ranks.put(np.abs(x)))
