@@ -17,15 +17,25 @@ ON_CPU = {"JAX_PLATFORMS": "cpu"}
 
 @contextlib.contextmanager
 def started(scenario, *options):
-    """The job, in a group of its own as in a terminal, and what each rank said when it was ready."""
-    command = [sys.executable, "-P", "-m", "jax_rocm_ar", "launch", "-n", "2", *options]
+    """The job, in a group of its own as in a terminal, and what each rank said once ready."""
+    with_ctrl_c = ["env", "--default-signal=INT"]  # A job in the background would ignore it.
+    command = [
+        *with_ctrl_c,
+        sys.executable,
+        "-P",
+        "-m",
+        "jax_rocm_ar",
+        "launch",
+        "-n",
+        "2",
+        *options,
+    ]
     with subprocess.Popen(
         [*command, SCRIPT, scenario],
         env={**os.environ, **ON_CPU},
         stdout=subprocess.PIPE,
         text=True,
         process_group=0,
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     ) as job:
         try:
             ready = (line.split()[1:] for line in job.stdout if line.startswith("ready"))

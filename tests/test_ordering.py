@@ -47,7 +47,7 @@ WITHOUT_THE_PASS = """
 import jax, numpy as np, jax_rocm_ar as jra
 from jax_rocm_ar._src.compiler import ordering
 from support import Ranks
-ordering.order_collectives = lambda module: None
+ordering.order_collectives = lambda module, **_: None
 jax.config.update("jax_num_cpu_devices", 2)
 print(Ranks(jax.devices()).run(lambda x: jra.psum(x, "x"), np.ones((2, 3))))
 """

@@ -109,7 +109,8 @@ def test_handler_at_exit_may_still_make_calls():
 
 def test_init_names_the_limit_on_open_files():
     for output in without_launch(2, TESTS / "scripts" / "few_files.py", devices_each=4):
-        assert output.count("ulimit -n") == 3 and "recovered" in output
+        *warnings, last = output.splitlines()
+        assert ["ulimit -n" in each for each in warnings] == [True] * 3 and last == "recovered"
 
 
 OTHER_USER = """

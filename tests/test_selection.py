@@ -223,4 +223,4 @@ def test_arena_has_the_documented_size():
     module, peers = native.backend("cpu").module, len(jax.devices("cpu")) - 1
     _, descriptor = module.export_arena(0)
     for_peers = os.fstat(descriptor).st_size - module.arena_bytes(1)
-    assert round(for_peers / peers / 1024) == 177
+    assert 176 < for_peers / peers / 1024 <= 177

@@ -33,7 +33,7 @@ def writes_what_xla_refuses(monkeypatch):
         return [editor.add("add", part.results[0], [])]
 
     monkeypatch.setattr(emitting, "emit", emit)
-    return "jax_rocm_ar."
+    return "should have 2 operands"
 
 
 def meets_a_field_that_it_would_drop(monkeypatch):

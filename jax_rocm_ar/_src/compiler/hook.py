@@ -71,10 +71,9 @@ def cause_of_failure(error: Exception) -> str:
     """Nothing, unless the compilation failed because of our pass, and did so in every process."""
     if raised := re.search(r"jax_rocm_ar's pass failed: <<(.*?)>>", str(error), re.DOTALL):
         return raised[1]
-    # XLA has refused the module that it got back, and names an instruction of ours or the pass.
-    refused = re.match(r"(INTERNAL|INVALID_ARGUMENT|FAILED_PRECONDITION): ", str(error))
-    is_ours = re.search(r"jax_rocm_ar\.\d|apply-xla-transforms", str(error))
-    return str(error).splitlines()[0] if refused and is_ours and "Error: " not in str(error) else ""
+    # XLA has refused the module that it got back: in reading it, in verifying it, or later.
+    is_refusal = re.search(r"RET_CHECK failure|apply-xla-transforms|jax_rocm_ar\.\d", str(error))
+    return str(error).splitlines()[0] if is_refusal else ""
 
 
 @contextlib.contextmanager

@@ -1,6 +1,7 @@
 """Finds the devices of all processes, and checks that the processes are set up alike."""
 
 import dataclasses
+import functools
 import os
 import socket
 import zlib
@@ -13,17 +14,22 @@ import jax
 from jax_rocm_ar._src import native, options, thresholds, tuning
 from jax_rocm_ar._src.errors import CollectiveError
 from jax_rocm_ar._src.runtime.arenas import hardware_ordinal
+from jax_rocm_ar._src.runtime.neighbours import with_cure
 from jax_rocm_ar._src.runtime.topology import LINKS, Member, Pair, Topology
 from jax_rocm_ar._src.version import __version__
 
 DISABLED = "JAX_ROCM_AR_DISABLE is set"
 
 
+@functools.cache
+def _boot_id() -> str:
+    return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+
+
 def host_identity() -> str:
     if identity := os.environ.get("JAX_ROCM_AR_HOST"):
         return identity
-    boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
-    return f"{socket.gethostname()}/{boot}"
+    return f"{socket.gethostname()}/{_boot_id()}"
 
 
 def _require_equal(settings: list[dict[str, Any]]) -> None:
@@ -50,6 +56,8 @@ def _describe_local_devices(platform: str) -> tuple[list[Member], str]:
             )
             for device in jax.local_devices(backend=platform)
         ], ""
+    except OSError as error:
+        return [], with_cure(f"the host cannot be identified: {error}")
     except RuntimeError as error:
         return [], f"the devices cannot be queried ({error}). Run `jax-rocm-ar doctor`"
 

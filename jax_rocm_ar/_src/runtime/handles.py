@@ -6,7 +6,7 @@ import json
 import os
 from collections.abc import Iterator
 
-from jax_rocm_ar._src.runtime.neighbours import Neighbours, with_cure
+from jax_rocm_ar._src.runtime.neighbours import Neighbours
 
 # By slot: opaque bytes on a GPU; on the CPU a file descriptor, which is otherwise -1.
 Handles = dict[int, tuple[bytes, int]]
@@ -40,7 +40,7 @@ def swapped(
 def _handles(entries: list[tuple[int, str, bool]], descriptors: list[int]) -> Handles:
     # Linux drops those that pass the receiver's limit.
     if len(descriptors) < sum(has_one for _, _, has_one in entries):
-        raise RuntimeError(with_cure(os.strerror(errno.EMFILE)))
+        raise RuntimeError(os.strerror(errno.EMFILE))
     remaining = iter(descriptors)
     return {
         slot: (bytes.fromhex(data), next(remaining) if has_one else -1)

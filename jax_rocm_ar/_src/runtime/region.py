@@ -13,6 +13,7 @@ import jax
 from jax_rocm_ar._src.calls import Groups
 from jax_rocm_ar._src.errors import CollectiveError
 from jax_rocm_ar._src.runtime import draining, handles
+from jax_rocm_ar._src.runtime.neighbours import with_cure
 from jax_rocm_ar._src.runtime.session import Session
 
 _numbers = itertools.count()
@@ -63,7 +64,7 @@ class Region:
         try:
             yield
         except RuntimeError as error:
-            problem = f"Process {self._exchange.process} failed while it {step}: {error}"
+            problem = with_cure(f"Process {self._exchange.process} failed while it {step}: {error}")
         self.meet(step, problem=problem)
 
     def map(self, nbytes: int) -> None:
