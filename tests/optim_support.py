@@ -12,7 +12,7 @@ import optax
 from jax import lax
 from jax.experimental import multihost_utils
 from jax.sharding import NamedSharding, PartitionSpec
-from support import assert_bits_equal
+from support import ALONE, assert_bits_equal
 
 from jax_rocm_ar._src.explain import LAX, records_of
 
@@ -23,9 +23,9 @@ _PULL = 0.25
 
 
 def _jit(function):
-    """These programs take far longer to compile than to run."""
+    """These programs take far longer to compile than to run, and some differ between processes."""
     quick = {"xla_backend_optimization_level": 0} if jax.default_backend() == "cpu" else {}
-    return jax.jit(function, compiler_options=quick)
+    return jax.jit(function, compiler_options=quick | ALONE)
 
 
 def make_params(shapes=SHAPES, dtype="float32", seed=0):

@@ -21,6 +21,8 @@ from jax_rocm_ar._src.runtime import lifecycle
 from jax_rocm_ar._src.runtime.exchange import Exchange
 
 TESTS = Path(__file__).parent
+# For a program that differs between processes. XLA's would wait for each other to compile the same.
+ALONE = {"xla_gpu_shard_autotuning": False}
 SUMMED_DTYPES = ("float32", "bfloat16", "float16", "float64", "int32", "uint32", "int64", "uint64")
 
 
@@ -149,7 +151,7 @@ def run_into_fault(program, *arguments):
     """Returns the message. The call itself raises on the CPU, and fills its result on a GPU."""
     results = None
     meet()
-    with contextlib.suppress(jax.errors.JaxRuntimeError, ValueError):
+    with contextlib.suppress(jax.errors.JaxRuntimeError):
         results = [local(result) for result in jax.tree.leaves(program(*arguments))]
     meet()
     with pytest.raises(jra.CollectiveError) as caught:

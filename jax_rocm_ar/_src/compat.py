@@ -5,6 +5,7 @@ import functools
 import inspect
 import traceback
 import warnings
+import weakref
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -15,11 +16,13 @@ from jax._src import (
     dispatch,
     distributed,
     effects,
+    pjit,
     shard_map,
     source_info_util,
     xla_bridge,
 )
 from jax._src import mesh as mesh_lib
+from jax._src.interpreters import pxla
 from jax._src.lax import parallel
 from jax._src.lax.control_flow import loops, solves
 from jax._src.lib import _jax, _xla
@@ -261,6 +264,28 @@ def around_compilation(
         )
 
     compiler.compile_or_get_cached = compile_or_get_cached
+
+
+@functools.cache
+def dispatch_in_python(is_chosen: Callable[[Any], bool]) -> None:
+    """Keeps the chosen executables off the fast path of `jit`, which raises only ValueError."""
+    fastpath_data, create_cpp_call = pjit._get_fastpath_data, pxla.MeshExecutable.create_cpp_call
+    verdicts: weakref.WeakKeyDictionary[Any, bool] = weakref.WeakKeyDictionary()
+
+    def unless_chosen(original: Callable[..., Any]) -> Any:
+        @functools.wraps(original)
+        def wrapped(executable: Any, *args: Any, **kwargs: Any) -> Any:
+            if isinstance(executable, pxla.MeshExecutable):
+                if executable not in verdicts:
+                    verdicts[executable] = is_chosen(executable.xla_executable)
+                if verdicts[executable]:
+                    return None
+            return original(executable, *args, **kwargs)
+
+        return wrapped
+
+    pjit._get_fastpath_data = unless_chosen(fastpath_data)
+    pxla.MeshExecutable.create_cpp_call = unless_chosen(create_cpp_call)  # type: ignore[method-assign]
 
 
 def _plugin(platform: str) -> Any:

@@ -51,7 +51,7 @@ def one_is_killed():
     try:
         local(program(x))
         jra.check()
-    except (jra.CollectiveError, jax.errors.JaxRuntimeError, ValueError) as error:
+    except (jra.CollectiveError, jax.errors.JaxRuntimeError) as error:
         say(f"raised: {error}")
     sys.exit(3)
 
@@ -81,7 +81,7 @@ def _wait_for_signal(seconds_late, last_rank_leaves):
         total = local(wait(x)).sum()
         jra.check()
         say(f"received: {total}")
-    except (jra.CollectiveError, jax.errors.JaxRuntimeError, ValueError) as error:
+    except (jra.CollectiveError, jax.errors.JaxRuntimeError) as error:
         say(f"raised: {error}")
 
 

@@ -13,6 +13,7 @@ import numpy as np
 import pytest
 from jax import lax
 from support import (
+    ALONE,
     Ranks,
     assert_on_every_rank,
     local,
@@ -66,7 +67,7 @@ def test_swapped_calls_of_one_shape_fault_every_later_execution(some_ranks):
     message, results = run_into_fault(program, some_ranks.put(x))
     assert " met " in message and "rank 1 (process " in message
     assert results is None if jax.default_backend() == "cpu" else np.isnan(results).all()
-    with pytest.raises((jax.errors.JaxRuntimeError, ValueError), match="rank 1 "):
+    with pytest.raises(RuntimeError, match="rank 1 "):
         local(healthy(some_ranks.put(x)))
     assert_recovers(some_ranks)
     assert_on_every_rank(healthy(some_ranks.put(x)), x.sum(0))
@@ -97,9 +98,7 @@ DISAGREEMENTS = {
 def test_processes_that_disagree_all_name_the_odd_one(some_ranks, what):
     odd = jax.process_index() == 1
     x = small_integers((some_ranks.count, 4096))
-    # Otherwise XLA's processes would wait for each other to compile the same program.
-    alone = {"xla_gpu_shard_autotuning": False}
-    program = some_ranks.compile(lambda x: DISAGREEMENTS[what](x, odd), x, compiler_options=alone)
+    program = some_ranks.compile(lambda x: DISAGREEMENTS[what](x, odd), x, compiler_options=ALONE)
     message, results = run_into_fault(program, some_ranks.put(x))
     assert " met " in message and "(process 1, " in message
     if results:
@@ -113,11 +112,26 @@ def test_shutdown_frees_the_processes_that_wait(some_ranks):
     x = small_integers((some_ranks.count, 8))
     program = some_ranks.compile(lambda x: jra.psum(x, "x"), x)
     if jax.process_index() != 1:
-        with pytest.raises((jra.CollectiveError, jax.errors.JaxRuntimeError, ValueError)) as caught:
+        with pytest.raises(RuntimeError) as caught:
             local(program(some_ranks.put(x)))
             jra.check()
         assert "(process 1, " in str(caught.value) and "called shutdown()" in str(caught.value)
     assert_recovers(some_ranks)
+
+
+@pytest.mark.usefixtures("restarted")
+@pytest.mark.parametrize("is_compiled_ahead", [False, True])
+@pytest.mark.parametrize("size", [4, 4096])  # XLA runs a tiny CPU program in the caller's thread.
+def test_later_call_of_a_program_raises_a_runtime_error(some_ranks, size, is_compiled_ahead):
+    x = some_ranks.put(small_integers((some_ranks.count, size)))
+    program = jax.jit(some_ranks.map(lambda x: jra.psum(2 * x, "x")))
+    if is_compiled_ahead:
+        program = program.lower(x).compile()
+    for _ in range(2):
+        local(program(x))
+    jra.shutdown()
+    with pytest.raises(RuntimeError, match="has been shut down"):
+        local(program(x))
 
 
 def test_shutdown_lets_queued_calls_finish_and_refuses_later_ones(some_ranks):
@@ -128,9 +142,7 @@ def test_shutdown_lets_queued_calls_finish_and_refuses_later_ones(some_ranks):
     result = program(some_ranks.put(x))
     jra.shutdown()
     assert_on_every_rank(result, x.sum(0))
-    with pytest.raises(
-        (jax.errors.JaxRuntimeError, ValueError), match=r"Call jax_rocm_ar.init\(\)"
-    ):
+    with pytest.raises(RuntimeError, match=r"Call jax_rocm_ar.init\(\)"):
         local(program(some_ranks.put(x)))
     jra.init(timeout=100)
     assert_on_every_rank(program(some_ranks.put(x)), x.sum(0))
@@ -207,9 +219,9 @@ def test_fault_spares_a_replica_until_it_needs_a_faulty_rank():
     across = ranks.compile(lambda x: jra.psum(x, "a"), x)
     healthy = set(ranks.devices[2:]) & set(jax.local_devices())
     # Each process compiles the second replica's program alone, or not at all.
-    replica, alone = Ranks(ranks.devices[2:]), {"xla_gpu_shard_autotuning": False}
+    replica = Ranks(ranks.devices[2:])
     carry_on = healthy and replica.compile(
-        lambda x: jra.psum(x, "x"), x[2:], compiler_options=alone
+        lambda x: jra.psum(x, "x"), x[2:], compiler_options=ALONE
     )
 
     def run(program, *rows):

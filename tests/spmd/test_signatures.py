@@ -7,14 +7,11 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
-from support import assert_on_every_rank, run_into_fault, small_integers
+from support import ALONE, assert_on_every_rank, run_into_fault, small_integers
 
 import jax_rocm_ar as jra
 
 pytestmark = pytest.mark.launched
-
-# Otherwise XLA's processes would wait for each other to compile the same program.
-ALONE = {"xla_gpu_shard_autotuning": False}
 
 
 def total(x):

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 from jax import lax
 from jax.sharding import NamedSharding, PartitionSpec
-from support import Ranks, assert_rows, local, run_into_fault, small_integers
+from support import ALONE, Ranks, assert_rows, local, run_into_fault, small_integers
 
 import jax_rocm_ar as jra
 from jax_rocm_ar._src import compat
@@ -247,6 +247,7 @@ def test_processes_that_sum_different_buffers_get_an_error(some_ranks, pool_of):
     pool = pool_of(some_ranks)
     buffers = [pool.empty((1, 8), "float32", name=name) for name in "ab"]
     x = small_integers((some_ranks.count, 8))
-    program = some_ranks.compile(lambda x: buffers[jax.process_index() == 1].psum("x") + x, x)
+    buffer = buffers[jax.process_index() == 1]
+    program = some_ranks.compile(lambda x: buffer.psum("x") + x, x, compiler_options=ALONE)
     message, _ = run_into_fault(program, some_ranks.put(x))
     assert re.search(r" met .* on rank \d.*same calls", message)

@@ -43,7 +43,7 @@ def _rewrite(platform: str, serialized: bytes) -> bytes | None:
     changed = marked is not None and swapping.swap_collectives(module, marked)
     instructions = (i for computation in module.computations for i in computation.instructions)
     if platform == "cpu" and any(map(hlo.is_our_collective, instructions)):
-        ordering.order_collectives(module, with_ballast=jax.process_count("cpu") > 1)
+        ordering.order_collectives(module)
         changed = True
     if not changed:
         return None

@@ -9,13 +9,10 @@ token. Otherwise two devices could each block in the call that the other has yet
 
 from typing import Any
 
-import numpy as np
-
 from jax_rocm_ar._src import native
 from jax_rocm_ar._src.compiler import hlo
 
 _SMALL_BYTES = 64
-_BALLAST_ELEMENTS = 2048
 
 
 def _gate(editor: hlo.Editor, shape: Any, operands: list[Any]) -> Any:
@@ -79,22 +76,10 @@ def _users_kernels(editor: hlo.Editor) -> set[int]:
     return kernels
 
 
-def _ballast(editor: hlo.Editor) -> Any:
-    """A token that costs a little arithmetic.
-
-    With one device in the process, XLA runs a program that has almost none in the caller's thread,
-    where `jit` would turn a fault into a ValueError.
-    """
-    shape = hlo.array_shape(np.dtype(np.int32), [_BALLAST_ELEMENTS], [0])
-    anything = _gate(editor, shape, [])
-    return _gate(editor, hlo.token_shape(), [editor.add("add", shape, [anything, anything])])
-
-
-def order_collectives(module: Any, *, with_ballast: bool) -> None:
+def order_collectives(module: Any) -> None:
     communicating: set[int] = set()
     for editor in hlo.editors(module):
-        is_entry = editor.computation.id == module.entry_computation_id
-        token = _ballast(editor) if is_entry and with_ballast else None
+        token = None
         users_kernels = _users_kernels(editor)
         for instruction in list(editor.computation.instructions):
             if hlo.is_our_collective(instruction):

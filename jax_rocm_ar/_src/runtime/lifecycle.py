@@ -11,6 +11,7 @@ import sys
 import threading
 import warnings
 from collections.abc import Iterable, Iterator
+from typing import Any
 
 import jax
 
@@ -27,6 +28,7 @@ DEFAULT_TIMEOUT = 600.0
 # Processes start unevenly, whatever the bound on a kernel's wait.
 _MIN_MEETING_SECONDS = 60.0
 _MAX_MEETING_SECONDS = 86400.0
+_MOST_INLINE_FLOPS = 1000
 
 
 class _Platform:
@@ -69,6 +71,8 @@ class _Platform:
             arenas = Arenas(session.module, session.host, jax.local_devices(backend=self.name))
             closed = arenas.connect(session.neighbours, gather)
             topology = session.topology = dataclasses.replace(topology, closed=closed)
+            if self.name == "cpu" and others:
+                compat.dispatch_in_python(_may_fault_inline)
         if topology != self.topology:
             if self.topology:
                 jax.clear_caches()  # They hold choices that were made for the old one.
@@ -131,6 +135,17 @@ class _Platform:
         module = native.backend(self.name).module
         if fault := module and module.find_fault(ids):
             raise CollectiveError(fault)
+
+
+def _may_fault_inline(executable: Any) -> bool:
+    """With one device in the process, XLA runs a tiny CPU program in the caller's thread."""
+    device, *others = executable.local_devices()
+    return (
+        device.platform == "cpu"
+        and not others
+        and executable.cost_analysis().get("flops", 0) <= _MOST_INLINE_FLOPS
+        and native.TARGET_PREFIX in executable.hlo_modules()[0].to_string()
+    )
 
 
 def _start_kernels(session: Session, neighbours: Neighbours, timeout: float) -> None:
