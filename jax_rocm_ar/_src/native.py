@@ -15,7 +15,8 @@ TARGET_PREFIX = "jax_rocm_ar_"
 GATE_TARGET = TARGET_PREFIX + "gate"
 RUN_TARGET = TARGET_PREFIX + "run"
 LOOP_END_TARGET = TARGET_PREFIX + "loop_end"
-HELPER_TARGETS = (GATE_TARGET, RUN_TARGET, LOOP_END_TARGET)
+ITERATION_TARGET = TARGET_PREFIX + "iteration"
+HELPER_TARGETS = (GATE_TARGET, RUN_TARGET, ITERATION_TARGET, LOOP_END_TARGET)
 _SYMMETRIC_CALLS = "write read put get signal wait barrier psum all_gather call in_order"
 OPERATIONS = (
     "psum",
@@ -111,6 +112,7 @@ def register_targets(backend: Backend, platform: str) -> None:
         jax.ffi.register_ffi_type(TARGET_PREFIX + "site", module.site_state_type(), xla_platform)
         jax.ffi.register_ffi_type(RUN_TARGET, module.run_state_type(), xla_platform)
         jax.ffi.register_ffi_target(RUN_TARGET, module.run_handlers(), xla_platform)
+        jax.ffi.register_ffi_target(ITERATION_TARGET, module.iteration_handler(), xla_platform)
         jax.ffi.register_ffi_target(LOOP_END_TARGET, module.loop_end_handler(), xla_platform)
     for operation in OPERATIONS:
         jax.ffi.register_ffi_target(backend.target_prefix + operation, handlers, xla_platform)

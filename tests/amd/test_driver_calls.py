@@ -32,6 +32,7 @@ SAFE_ON_ONE_GPU = (
 SAFE_ON_SEPARATE_GPUS = (
     *SAFE_ON_ONE_GPU,
     "loop_then_new_kernel",
+    "long_loop",
     "loops_outside_shard_map",
     "loop_in_a_partly_manual_shard_map",
     "waits_for_signals",
@@ -65,6 +66,12 @@ def test_no_call_waits_behind_a_waiting_kernel(outcomes, scenario, options, shar
     assert outcome["launched"] == outcome["expected"]
     assert (outcome["graph_launches"] > 0) == (options != "no_graphs")
     assert outcome["deadlocks"] == []
+
+
+@pytest.mark.parametrize("options", ["graphs", "latency_hiding"])
+def test_meetings_leave_the_body_of_a_loop_in_one_graph(outcomes, options):
+    devices, replayed_iterations = 4, 99
+    assert outcomes["long_loop", options, False]["graph_launches"] == devices * replayed_iterations
 
 
 @pytest.mark.parametrize("case", LEFT_OUT)

@@ -45,6 +45,7 @@ void DefineHandlers(nb::module_& module) {
   module.def("stream_handlers", [] { return Capsules(StreamHandlers()); });
   module.def("blocking_handlers", [] { return Capsules(BlockingHandlers()); });
   module.def("run_handlers", [] { return Capsules(RunHandlers()); });
+  module.def("iteration_handler", [] { return Capsule(IterationHandler()); });
   module.def("loop_end_handler", [] { return Capsule(LoopEndHandler()); });
   module.def("site_state_type", [] { return Capsules(SiteStateType()); });
   module.def("run_state_type", [] { return Capsules(RunStateType()); });

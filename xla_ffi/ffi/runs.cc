@@ -33,15 +33,20 @@ ffi::Error Start(platform::Stream stream, RunState* state, ffi::RemainingRets, f
   return ffi::Error::Success();
 }
 
-ffi::Error EndLoop(int32_t ordinal, ffi::RemainingArgs, ffi::RemainingRets) {
+template <void (Rendezvous::*kMeet)(const Device&)>
+ffi::Error Meet(int32_t ordinal, ffi::RemainingArgs, ffi::RemainingRets) {
   return Guarded([&] {
     Runtime& runtime = Runtime::Instance();
-    if (const Device* device = runtime.FindDevice(ordinal)) runtime.rendezvous().EndLoop(*device);
+    if (const Device* device = runtime.FindDevice(ordinal)) (runtime.rendezvous().*kMeet)(*device);
   });
 }
 
-XLA_FFI_DEFINE_HANDLER(kEndLoop, EndLoop,
-                       ffi::Ffi::Bind().Ctx<ffi::DeviceOrdinal>().RemainingArgs().RemainingRets());
+auto BindMeeting() {
+  return ffi::Ffi::Bind().Ctx<ffi::DeviceOrdinal>().RemainingArgs().RemainingRets();
+}
+
+XLA_FFI_DEFINE_HANDLER(kIterate, Meet<&Rendezvous::Iterate>, BindMeeting());
+XLA_FFI_DEFINE_HANDLER(kEndLoop, Meet<&Rendezvous::EndLoop>, BindMeeting());
 
 XLA_FFI_DEFINE_HANDLER(kBegin, Begin,
                        ffi::Ffi::BindPrepare().Ctx<ffi::DeviceOrdinal>().Attr<Integers>("devices"));
@@ -58,6 +63,8 @@ XLA_FFI_DEFINE_HANDLER(kStart, Start,
 XLA_FFI_Handler_Bundle RunHandlers() { return {nullptr, kBegin, nullptr, kStart}; }
 
 StateType RunStateType() { return StateType::Of<RunState>(); }
+
+XLA_FFI_Handler* IterationHandler() { return kIterate; }
 
 XLA_FFI_Handler* LoopEndHandler() { return kEndLoop; }
 

@@ -11,7 +11,9 @@ namespace jra {
 XLA_FFI_Handler_Bundle RunHandlers();
 StateType RunStateType();
 
-// Follows a loop, whose body XLA replays as a graph even in a program's first run.
+// These stand in a loop's body and after the loop. XLA replays the body as a graph even in a
+// program's first run.
+XLA_FFI_Handler* IterationHandler();
 XLA_FFI_Handler* LoopEndHandler();
 
 }  // namespace jra

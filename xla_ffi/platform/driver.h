@@ -61,6 +61,9 @@ bool IsIdle(int device, Stream stream);
 
 // Loading a kernel can wait for running ones, so it must not happen at the first launch.
 void Preload(int device, const void* entry);
+// Instantiates a graph of that many launches, and destroys it. CUDA keeps the memory for later
+// graphs. Growing it waits for every kernel of the process on that GPU.
+void ReserveGraphMemory(int device, const void* entry, const void* arguments, uint32_t launches);
 void Launch(int device, Stream stream, const void* entry, uint32_t blocks, uint32_t threads,
             const void* arguments);
 

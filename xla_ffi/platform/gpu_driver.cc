@@ -184,6 +184,26 @@ void Preload(int device, const void* entry) {
   WithAdvice(vendor::kLoadAdvice, [&] { JRA_GPU_CALL(FuncGetAttributes, &attributes, entry); });
 }
 
+#if defined(JRA_PLATFORM_CUDA)
+void ReserveGraphMemory(int device, const void* entry, const void* arguments, uint32_t launches) {
+  OnDevice scope(device);
+  cudaGraph_t graph = nullptr;
+  JRA_GPU_CALL(GraphCreate, &graph, 0);
+  const std::shared_ptr<void> owner(graph, cudaGraphDestroy);
+  void* parameters[] = {const_cast<void*>(arguments)};
+  const cudaKernelNodeParams launch = {const_cast<void*>(entry), dim3(1), dim3(1), 0, parameters};
+  for (cudaGraphNode_t last = nullptr; launches > 0; --launches) {
+    const cudaGraphNode_t previous = last;
+    JRA_GPU_CALL(GraphAddKernelNode, &last, graph, &previous, previous != nullptr, &launch);
+  }
+  cudaGraphExec_t executable = nullptr;
+  JRA_GPU_CALL(GraphInstantiate, &executable, graph, 0);
+  JRA_GPU_CALL(GraphExecDestroy, executable);
+}
+#else
+void ReserveGraphMemory(int, const void*, const void*, uint32_t) {}
+#endif
+
 void Launch(int device, Stream stream, const void* entry, uint32_t blocks, uint32_t threads,
             const void* arguments) {
   const auto gpu_stream = static_cast<GpuStream>(stream);

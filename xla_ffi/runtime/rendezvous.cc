@@ -16,6 +16,11 @@ constexpr auto kFirstLook = 50us;
 constexpr auto kYieldFor = 500us;
 constexpr auto kNap = 50us;
 
+// XLA records a loop's graphs in its first two iterations, and later only after an eviction. On an
+// H200, 200 launches of a graph fitted into a stream's queue, and 2000 did not.
+constexpr uint32_t kIterationsToRecord = 4;
+constexpr uint32_t kMostIterationsAhead = 32;
+
 SlotSet SetOf(uint32_t slot) { return SlotSet{1} << slot; }
 
 }  // namespace
@@ -65,7 +70,7 @@ void Rendezvous::WaitUntil(const Device& device, platform::Stream stream, IsOver
 }
 
 void Rendezvous::AdvanceToNextRun(const Device& device) {
-  for (const Count count : {kCalls, kSignalWaits, kLoops}) {
+  for (const Count count : {kCalls, kSignalWaits, kIterations, kLoops}) {
     Advance(device, threads_[device.slot()].peers, count, Step::kToNextRun);
   }
 }
@@ -86,6 +91,7 @@ Rendezvous::Run::Run(Rendezvous& rendezvous, const Device& device, SlotSet peers
 void Rendezvous::Run::Start(platform::Stream stream) {
   Thread& thread = rendezvous_.threads_[device_.slot()];
   thread.stream = stream;
+  thread.iterations = 0;
   rendezvous_.Meet(device_, thread.peers, kCalls, nullptr);
 }
 
@@ -133,8 +139,17 @@ void Rendezvous::Call::Launched() {
   rendezvous_.Advance(device_, peers_, count, Step::kOne);
 }
 
+void Rendezvous::Iterate(const Device& device) {
+  Thread& thread = threads_[device.slot()];
+  const uint32_t count = ++thread.iterations;
+  if (thread.stream && (count == kIterationsToRecord || count % kMostIterationsAhead == 0)) {
+    Meet(device, thread.peers, kIterations, thread.stream);
+  }
+}
+
 void Rendezvous::EndLoop(const Device& device) {
-  const Thread& thread = threads_[device.slot()];
+  Thread& thread = threads_[device.slot()];
+  thread.iterations = 0;
   if (thread.stream) Meet(device, thread.peers, kLoops, thread.stream);
 }
 

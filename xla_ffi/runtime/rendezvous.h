@@ -69,6 +69,9 @@ class Rendezvous {
     bool holds_ = false;
   };
 
+  // Keeps a thread from running far ahead in a loop. A launch of a graph into a full queue waits
+  // with the driver's lock held, which a peer that has yet to record the graph needs.
+  void Iterate(const Device& device);
   // Returns once the peers of the device's run have launched the loop too.
   void EndLoop(const Device& device);
 
@@ -81,7 +84,7 @@ class Rendezvous {
 
  private:
   // Ranks may differ in their loops and their waits for signals, so those are counted apart.
-  enum Count { kCalls, kSignalWaits, kLoops, kCounts };
+  enum Count { kCalls, kSignalWaits, kIterations, kLoops, kCounts };
   enum class Step : uint64_t { kOne = 1, kToNextRun = uint64_t{1} << 32 };
 
   // Only the device's own thread writes here, so a call takes no lock.
@@ -91,6 +94,7 @@ class Rendezvous {
     std::array<std::array<std::atomic<uint64_t>, kMaxSlots>, kCounts> steps = {};
     alignas(128) SlotSet peers = 0;     // of the run that is under way
     platform::Stream stream = nullptr;  // once that has started
+    uint32_t iterations = 0;            // since that started, or a loop ended
     bool has_given_up = false;
     std::mutex launching;
   };

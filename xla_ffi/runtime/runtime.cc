@@ -9,6 +9,8 @@
 #include <stdexcept>
 #include <utility>
 
+#include "kernels/registry.h"
+
 namespace jra {
 namespace {
 
@@ -18,6 +20,8 @@ using Clock = std::chrono::steady_clock;
 constexpr double kShortPatienceSeconds = 2;
 // At shutdown(), a peer may have this much work queued before its part of a call.
 constexpr auto kShutdownGrace = std::chrono::seconds(10);
+// In all graphs of one device. A step of a model with 30 layers has about a thousand.
+constexpr uint32_t kGraphLaunches = 4096;
 
 [[noreturn]] void RefuseOtherDevices(int64_t id, const char* problem) {
   throw std::runtime_error("This program was compiled for other devices: device " +
@@ -83,6 +87,7 @@ void Runtime::Start(double timeout_seconds, std::vector<uint64_t> open,
   watchdog_ = std::make_unique<Watchdog>(std::move(lifelines), watch_interrupts,
                                          [this](auto observation) { Observe(observation); });
   if (!has_started_.exchange(true)) {
+    ReserveGraphMemory();
     // The watchdog reads pinned memory, which the vendor's own exit handler unmaps. That one was
     // registered earlier, so it runs later. A forked child has no watchdog to stop.
     static const pid_t owner = getpid();
@@ -92,6 +97,19 @@ void Runtime::Start(double timeout_seconds, std::vector<uint64_t> open,
   }
   rendezvous_.Open();
   running_ = true;
+}
+
+// XLA instantiates a loop's graph in mid-run and launches it at once, so no meeting can come
+// between. That is harmless unless a peer on the same GPU has launched its own, and the memory must
+// grow.
+void Runtime::ReserveGraphMemory() const {
+  std::map<int, uint32_t> devices_by_gpu;
+  for (const auto& [slot, device] : devices_) ++devices_by_gpu[device->hardware()];
+  const PlacementArguments unused = {};
+  for (const auto& [gpu, devices] : devices_by_gpu) {
+    if (devices == 1) continue;
+    platform::ReserveGraphMemory(gpu, CheckPlacementEntry(), &unused, devices * kGraphLaunches);
+  }
 }
 
 void Runtime::SetTimeout(double seconds) {

@@ -69,6 +69,7 @@ class Runtime {
   Rendezvous& rendezvous() { return rendezvous_; }
 
  private:
+  void ReserveGraphMemory() const;
   void StopWatching();
   void Observe(Watchdog::Observation news);
   void AllowFor(std::chrono::steady_clock::duration suspension);

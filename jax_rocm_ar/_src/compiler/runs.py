@@ -135,6 +135,8 @@ class _Meetings:
         communicates = self.add_after_loops(operation, scope)
         if communicates and kind == "stablehlo.while":
             end: Any = _carry_a_scalar(operation)
+            with ir.InsertionPoint.at_block_begin(end.owner.regions[1].blocks[0]):
+                self.add(scope, native.ITERATION_TARGET, [])
             with ir.InsertionPoint.after(end.owner):
                 self.add(scope, native.LOOP_END_TARGET, [end])
         return communicates

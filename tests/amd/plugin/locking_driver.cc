@@ -3,7 +3,8 @@
 // No kernel runs, so results mean nothing. A kernel of ours that waits for its peers counts as
 // running until every device has launched as many. Loading, allocating, freeing and instantiating
 // wait for those, under the one lock that launches need too. Where that would last for ever, the
-// call gives up and is put on a list. A kernel's first launch loads it, as a library's does.
+// call gives up and is put on a list. A kernel's first launch loads it, as a library's does. A
+// graph that is launched into a full queue holds the lock too, which an instantiating peer needs.
 #include <hip/hip_runtime_api.h>
 #include <sys/mman.h>
 
@@ -42,6 +43,7 @@ using namespace std::chrono_literals;
 
 constexpr size_t kMemoryBytes = size_t{1} << 30;
 constexpr auto kLag = 3ms;
+constexpr int kQueuedCollectives = 150;
 
 struct Driver {
   int devices = 0;
@@ -380,8 +382,15 @@ hipError_t hipGraphAddKernelNode(hipGraphNode_t* node, hipGraph_t graph, const h
 hipError_t hipGraphInstantiate(hipGraphExec_t* executable, hipGraph_t graph, hipGraphNode_t*, char*,
                                size_t) {
   *executable = new hipGraphExec{graph->kernels};
+  // Long enough for a peer to fill its queue, if nothing holds it back.
+  for (int turn = 0; turn < 10; ++turn) Lag();
   const hipError_t status = BlockingCall(__func__);
   const std::scoped_lock lock(driver.lock);
+  for (int peer = 0; peer < driver.devices; ++peer) {
+    if (driver.collectives[peer] > driver.collectives[current] + kQueuedCollectives) {
+      driver.deadlocks += "the queue of device " + std::to_string(peer) + " is full\n";
+    }
+  }
   for (const std::string& kernel : graph->kernels) driver.loaded.emplace(current, kernel);
   return status;
 }

@@ -120,6 +120,14 @@ def loop_then_new_kernel(options):
     return 36
 
 
+def long_loop(options):
+    def body(x):
+        return lax.fori_loop(0, 100, lambda _, x: layers(x), x)
+
+    run(ranks.compile(body, rows, compiler_options=options), 1)
+    return 300
+
+
 def loops_outside_shard_map(options):
     def program(x):
         def outer(_, x):
