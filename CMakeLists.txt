@@ -45,8 +45,14 @@ if(JRA_PYTHON)
   file(WRITE ${CMAKE_BINARY_DIR}/build_report.txt
        "host: built\nhip: ${JRA_hip_STATUS}\ncuda: ${JRA_cuda_STATUS}\n")
   install(FILES ${CMAKE_BINARY_DIR}/build_report.txt DESTINATION jax_rocm_ar/_src/lib)
+  # Python reads this copy, so that it can plan, and fall back, where no extension loads.
+  add_custom_command(
+    TARGET _host POST_BUILD VERBATIM WORKING_DIRECTORY $<TARGET_FILE_DIR:_host>
+    COMMAND ${CMAKE_COMMAND} -E env PYTHONPATH=. ${Python_EXECUTABLE} -c
+            "print(__import__('_host').CATALOGUE, file=open('catalogue.json', 'w'), flush=True)")
+  install(FILES $<TARGET_FILE_DIR:_host>/catalogue.json DESTINATION jax_rocm_ar/_src/lib)
   # For users' own kernels: the public header, and those that it includes.
   install(DIRECTORY xla_ffi/ DESTINATION jax_rocm_ar/_src/lib/include FILES_MATCHING
-          REGEX "/(jax_rocm_ar|limits|([a-z]+_)?device|arena|directory|fault|signals|sizes|table|waiting)\\.h$"
+          REGEX "/(jax_rocm_ar|limits|([a-z]+_)?device|arena|directory|fault|named|signals|sizes|table|waiting)\\.h$"
           REGEX "/(ffi|kernels|runtime)$" EXCLUDE)
 endif()

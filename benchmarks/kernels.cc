@@ -7,7 +7,6 @@
 #include <cstdio>
 #include <cstdlib>
 #include <map>
-#include <tuple>
 
 #include "peers.h"
 #include "platform/vendor.h"
@@ -87,35 +86,40 @@ class Bench {
  private:
   cudaStream_t Stream(int rank) const { return static_cast<cudaStream_t>(ranks_.stream(rank)); }
 
+  static constexpr jra::Reduction kSum = {jra::Combiner::kSumBfloat16};
+
+  uint32_t Blocks(const Problem& problem) const { return units_ / problem.ranks; }
+
+  // 0 words keep the usual grid.
+  static jra::Code WithBlocksOf(uint32_t words, jra::Code code) {
+    if (words) code.min_block_words = words;
+    return code;
+  }
+
+  static std::string Shape(const jra::Kernel& kernel, uint32_t words) {
+    std::string shape(kernel.algorithm);
+    return words ? shape.append(" ").append(std::to_string(words)) : shape;
+  }
+
   std::vector<Candidate> Ours(const Problem& problem) {
     std::vector<Candidate> candidates = {{"copy", "", [=](int rank, cudaStream_t stream) {
                                             JRA_GPU_CALL(MemcpyAsync, problem.outputs[rank],
                                                          problem.inputs[rank], problem.bytes,
                                                          cudaMemcpyDeviceToDevice, stream);
                                           }}};
-    const auto add = [&](const char* family, const char* algorithm, const jra::Call& call) {
-      const auto launch = [=, this](int rank, cudaStream_t stream) {
-        jra::LaunchCollective(
-            ranks_.device(rank), stream, ranks_.GroupOf(rank, Ranks::First(problem.ranks), 1), call,
-            {{inputs_[rank].get(), problem.bytes}}, {{outputs_[rank].get(), problem.bytes}});
-      };
-      std::string shape = algorithm;
-      if (call.min_block_words) shape.append(" ").append(std::to_string(call.min_block_words));
-      candidates.push_back({family, shape, launch});
-    };
-    for (const auto& [algorithm, kernel, bulk] :
-         {std::tuple("one_shot_packets", "one_shot_all_reduce", false),
-          std::tuple("two_shot_packets", "two_shot_all_reduce", false),
-          std::tuple("one_shot_bulk", "one_shot_all_reduce", true),
-          std::tuple("two_shot_bulk", "two_shot_all_reduce", true),
-          std::tuple("two_shot_pull", "pulled_all_reduce", true)}) {
-      if (!bulk && problem.bytes > 1 << 20) continue;
-      const uint32_t blocks = units_ / problem.ranks;
-      const jra::Call call = {jra::FindKernel(kernel), bulk, blocks, 0, {jra::Combiner::kSumBf16}};
-      add("ours", algorithm, call);
-      for (const uint32_t words : {32, 64, 128, 256, 480}) {
-        if (all_)
-          add("ours, other grids", algorithm, {call.kernel, bulk, blocks, words, call.reduction});
+    for (const jra::Kernel& kernel : jra::Catalogue()) {
+      if (kernel.operation != "psum") continue;
+      if (kernel.algorithm.ends_with("packets") && problem.bytes > 1 << 20) continue;
+      for (const uint32_t words : {0, 32, 64, 128, 256, 480}) {
+        if (words && !all_) continue;
+        const jra::Call call = {WithBlocksOf(words, kernel.code), Blocks(problem), kSum};
+        const auto launch = [=, this](int rank, cudaStream_t stream) {
+          jra::LaunchCollective(ranks_.device(rank), stream,
+                                ranks_.GroupOf(rank, Ranks::First(problem.ranks), 1), call,
+                                {{inputs_[rank].get(), problem.bytes}},
+                                {{outputs_[rank].get(), problem.bytes}});
+        };
+        candidates.push_back({words ? "ours, other grids" : "ours", Shape(kernel, words), launch});
       }
     }
     return candidates;
@@ -123,25 +127,23 @@ class Bench {
 
   std::vector<Candidate> Symmetric(const Problem& problem, const SymmetricBuffer& buffer) {
     std::vector<Candidate> candidates;
-    for (const char* algorithm : {"one_shot_bulk", "two_shot_packets", "two_shot_bulk"}) {
+    for (const jra::Kernel& kernel : jra::Catalogue()) {
+      if (kernel.operation != "symmetric_psum") continue;
       for (const uint32_t words : {0, 64, 128, 480}) {
         if (words && !all_) continue;
         const auto launch = [=, &buffer, this](int rank, cudaStream_t stream) {
           const jra::Group group = ranks_.GroupOf(rank, Ranks::First(problem.ranks), 1);
-          jra::LaunchPull(ranks_.device(rank), stream, group,
-                          {.algorithm = algorithm,
-                           .buffer = buffer.For(group),
-                           .bytes = static_cast<uint32_t>(problem.bytes),
-                           .output = {{outputs_[rank].get(), problem.bytes}},
-                           .max_blocks = static_cast<uint32_t>(units_ / problem.ranks),
-                           .is_whole_group = true,
-                           .min_block_words = words,
-                           .reduction = {jra::Combiner::kSumBf16}});
+          jra::LaunchDirectRead(ranks_.device(rank), stream, group,
+                                {.code = WithBlocksOf(words, kernel.code),
+                                 .buffer = buffer.For(group),
+                                 .bytes = static_cast<uint32_t>(problem.bytes),
+                                 .output = {{outputs_[rank].get(), problem.bytes}},
+                                 .max_blocks = Blocks(problem),
+                                 .is_whole_group = true,
+                                 .reduction = kSum});
         };
-        candidates.push_back(
-            {words ? "ours, symmetric, other grids" : "ours, symmetric",
-             words ? std::string(algorithm).append(" ").append(std::to_string(words)) : algorithm,
-             launch});
+        candidates.push_back({words ? "ours, symmetric, other grids" : "ours, symmetric",
+                              Shape(kernel, words), launch});
       }
     }
     return candidates;

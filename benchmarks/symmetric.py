@@ -14,7 +14,7 @@ import numpy as np
 from jax import lax
 
 import jax_rocm_ar as jra
-from jax_rocm_ar._src.symmetric.primitive import SUM_ALGORITHMS
+from jax_rocm_ar._src.symmetric.primitive import OPERATIONS
 from jax_rocm_ar.cli import _arguments
 from jax_rocm_ar.cli._chain import median_seconds
 from jax_rocm_ar.cli._ranks import AXIS, Ranks, local_rows
@@ -96,7 +96,7 @@ def main():
     parser.add_argument("--columns", nargs="*", type=_arguments.positive_int, default=[1024, 8192])
     parser.add_argument("--sizes", nargs="*", type=_arguments.size, default=[2**17, 2**20, 2**23])
     parser.add_argument(
-        "--algorithms", nargs="+", choices=("auto", *SUM_ALGORITHMS), default=["auto"]
+        "--algorithms", nargs="+", choices=("auto", *OPERATIONS["psum"].kernels), default=["auto"]
     )
     arguments = parser.parse_args()
     ranks = Ranks(arguments)

@@ -1,19 +1,19 @@
 """Low-latency collectives for JAX: drop-in replacements for those of `jax.lax`."""
 
 from jax_rocm_ar import optim, symmetric
-from jax_rocm_ar._src import loading as _loading
-from jax_rocm_ar._src.accelerate import accelerate
-from jax_rocm_ar._src.errors import CollectiveError
-from jax_rocm_ar._src.explain import explain
+from jax_rocm_ar._src.base.errors import CollectiveError
+from jax_rocm_ar._src.base.version import __version__
+from jax_rocm_ar._src.compiler import loading as _loading
+from jax_rocm_ar._src.compiler.accelerate import accelerate
+from jax_rocm_ar._src.compiler.explain import explain
+from jax_rocm_ar._src.model.options import algorithms, options
 from jax_rocm_ar._src.ops.all_gather import all_gather
 from jax_rocm_ar._src.ops.all_reduce import pmax, pmean, pmin, psum
 from jax_rocm_ar._src.ops.all_to_all import all_to_all
 from jax_rocm_ar._src.ops.ppermute import ppermute
 from jax_rocm_ar._src.ops.psum_rms_norm import psum_rms_norm
 from jax_rocm_ar._src.ops.psum_scatter import psum_scatter
-from jax_rocm_ar._src.options import algorithms, options
 from jax_rocm_ar._src.runtime.lifecycle import check, init, shutdown
-from jax_rocm_ar._src.version import __version__
 
 __all__ = [
     "CollectiveError",

@@ -6,7 +6,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from support import assert_bits_equal
 
 import jax_rocm_ar as jra
-from jax_rocm_ar._src.explain import records_of
+from jax_rocm_ar._src.compiler.explain import records_of
 
 
 def mesh_of(order=None, **axes):

@@ -11,15 +11,35 @@ import pytest
 from support import Ranks
 
 import jax_rocm_ar as jra
+from jax_rocm_ar._src.base import build
 
 LAUNCHED = jax.distributed.is_initialized()
 if not LAUNCHED:
     jax.config.update("jax_num_cpu_devices", 8)
 
 
+HAS_HIP = bool(
+    os.environ.get("JRA_REQUIRE_HIP") or os.environ.get("JRA_HIP_TOOLCHAIN")
+) or build.report().get("hip", "").startswith("built")
+
+
+def _is_left_out(item):
+    needs_hip = {"hip_extension", "llvm_tools", "toolchain"} & set(item.fixturenames)
+    return (needs_hip and not HAS_HIP) or (item.get_closest_marker("launched") and not LAUNCHED)
+
+
+def pytest_collection_modifyitems(config, items):
+    """runtime/test_processes.py runs the launched ones."""
+    config.hook.pytest_deselected(items=list(filter(_is_left_out, items)))
+    items[:] = [item for item in items if not _is_left_out(item)]
+
+
+def pytest_terminal_summary(terminalreporter):
+    if not HAS_HIP and not LAUNCHED:
+        terminalreporter.write_line("Tests that need a HIP compiler run with: .ci/run wheel amd")
+
+
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("launched") and not LAUNCHED:
-        pytest.skip("test_processes.py runs it under `launch`")
     if needs := item.get_closest_marker("devices"):
         (count,) = needs.args
         if jax.device_count() < count or (LAUNCHED and jax.device_count() != count):

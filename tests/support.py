@@ -15,9 +15,8 @@ from jax import lax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 import jax_rocm_ar as jra
-from jax_rocm_ar._src import native
-from jax_rocm_ar._src.explain import records_of
-from jax_rocm_ar._src.runtime import lifecycle
+from jax_rocm_ar._src.compiler.explain import records_of
+from jax_rocm_ar._src.runtime import lifecycle, native
 from jax_rocm_ar._src.runtime.exchange import Exchange
 
 TESTS = Path(__file__).parent

@@ -17,8 +17,8 @@ devices() { tools/several_devices.sh "$1" python "${@:2}"; }
 processes() { python -m jax_rocm_ar launch --share-gpu -n "$@"; }
 
 # Each of these takes a number of ranks.
-spmd_devices() { devices "$1" "${pytest[@]}" -n "$jobs" tests/spmd; }
-spmd_processes() { processes "$1" "${pytest[@]}" tests/spmd; }
+spmd_devices() { devices "$1" "${pytest[@]}" -n "$jobs" tests/*/spmd; }
+spmd_processes() { processes "$1" "${pytest[@]}" tests/*/spmd; }
 optimizer_processes() { processes "$1" "${pytest[@]}" tests/optim/test_options.py; }
 
 soak_devices() { devices "$1" -m jax_rocm_ar soak --seconds 30 --programs 4; }
@@ -51,7 +51,7 @@ native() {
   compute-sanitizer --tool memcheck --error-exitcode 1 "$build/ranks_test_cuda" 1
 }
 
-endings() { python "${pytest[@]}" tests/test_processes.py -k "queued_work or ctrl_c or killed"; }
+endings() { python "${pytest[@]}" tests/runtime/test_processes.py -k "queued_work or ctrl_c or killed"; }
 
 # `endings` is last, since it kills a client of MPS.
 steps=(

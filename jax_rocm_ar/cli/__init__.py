@@ -4,7 +4,7 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from jax_rocm_ar._src.errors import CollectiveError
+from jax_rocm_ar._src.base.errors import CollectiveError
 from jax_rocm_ar.cli import _bench, _doctor, _launch, _soak, _tune
 from jax_rocm_ar.cli._arguments import UsageError
 

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 from jax import lax
 
-from jax_rocm_ar._src import compat
+from jax_rocm_ar._src.base import compat
 from jax_rocm_ar.cli._chain import Chain, Contender
 
 NO_GRAPHS = {"xla_gpu_enable_command_buffer": ""}

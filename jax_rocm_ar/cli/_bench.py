@@ -137,6 +137,10 @@ def run(arguments: argparse.Namespace) -> int:
     _check_arguments(arguments, ops)
     ranks = Ranks(arguments)
     group_size = ranks.group_sizes()[-1]
+    if group_size < ranks.count:
+        if alone := [op for op in arguments.ops if op != "all" and not OPERATIONS[op].takes_groups]:
+            raise UsageError(f"{alone[0]} takes only whole axes; use --devices {group_size}.")
+        ops = [op for op in ops if OPERATIONS[op].takes_groups]
     if arguments.fallback == "never":
         ranks.require_kernels(group_size)
     on_cpu = ranks.topology.platform == "cpu"

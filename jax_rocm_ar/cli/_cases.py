@@ -5,10 +5,8 @@ others sent, and with it the exact result.
 """
 
 import dataclasses
-import functools
 import math
 import random
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -16,20 +14,15 @@ import numpy as np
 from jax import lax
 
 import jax_rocm_ar as jra
+from jax_rocm_ar._src.model.operation import collectives
 from jax_rocm_ar.cli._ranks import AXIS
 
-OPERATIONS = ("psum", "pmax", "pmin", "all_gather", "psum_scatter", "all_to_all", "ppermute")
+OPERATIONS = {name: op for name, op in collectives().items() if op.expected}
 _DTYPES = ("bfloat16", "float16", "float32", "int32", "uint32", "int8")
 
 
 def _bits(x: jax.Array) -> jax.Array:
     return lax.bitcast_convert_type(x, jnp.dtype(f"uint{8 * x.dtype.itemsize}"))
-
-
-def _sum_where_norm_is_right(normed: jax.Array, total: jax.Array) -> jax.Array:
-    wide = total.astype(jnp.float32)
-    expected = wide * lax.rsqrt(jnp.mean(wide * wide, axis=-1, keepdims=True))
-    return jnp.where(jnp.isclose(normed.astype(jnp.float32), expected, 0.01), total, jnp.nan)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,13 +37,15 @@ class Case:
     def draw(
         cls, rng: random.Random, group_sizes: list[int], ranks: int, most_bytes: int
     ) -> "Case":
-        op, dtype, size = rng.choice(OPERATIONS), rng.choice(_DTYPES), rng.choice(group_sizes)
-        order = rng.sample(range(ranks), ranks)
+        op = rng.choice([name for name, op in OPERATIONS.items() if op.lax_function])
+        dtype, size, order = rng.choice(_DTYPES), ranks, list(range(ranks))
+        if OPERATIONS[op].takes_groups:
+            size, order = rng.choice(group_sizes), rng.sample(order, ranks)
         rows = rng.choice((1, 1, 2, 3))
         columns = math.ceil(most_bytes ** rng.random() / jnp.dtype(dtype).itemsize / rows / size)
         if rng.random() < 0.5:
             columns = 2 ** (columns.bit_length() - 1)  # The usual sizes have kernels of their own.
-        split = size if op in ("psum_scatter", "all_to_all") else rng.choice((1, size))
+        split = size if OPERATIONS[op].splits else rng.choice((1, size))
         groups = tuple(tuple(order[start : start + size]) for start in range(0, ranks, size))
         algorithm = rng.choice(("auto", *jra.algorithms(op)))
         return cls(op, algorithm, dtype, (rows, columns * split), groups)
@@ -69,40 +64,16 @@ class Case:
             bits = (bits & random_bits) + np.array(2**-6, dtype).view(bits.dtype)
         return lax.bitcast_convert_type(bits, dtype)
 
-    def _ours(self, x: jax.Array) -> jax.Array:
-        function = functools.partial(getattr(jra, self.op), x, AXIS)
-        if self.op == "psum_rms_norm":
-            return _sum_where_norm_is_right(*function(residual=0 * x, weight=jnp.ones_like(x[0])))
-        if self.op == "ppermute":
-            return function([(g[i - 1], g[i]) for g in self.groups for i in range(len(g))])
-        extra: dict[str, Any] = {
-            "all_gather": dict(axis=1, tiled=True),
-            "psum_scatter": dict(scatter_dimension=1, tiled=True),
-            "all_to_all": dict(split_axis=1, concat_axis=0, tiled=True),
-        }
-        return function(axis_index_groups=self.groups, **extra.get(self.op, {}))
-
-    def _expected(self, inputs: list[jax.Array], place: jax.Array) -> jax.Array:
-        if self.op in ("psum_scatter", "all_to_all"):
-            width = self.shape[1] // len(inputs)
-            inputs = [lax.dynamic_slice_in_dim(x, place * width, width, axis=1) for x in inputs]
-        match self.op:
-            case "all_gather" | "all_to_all":
-                return jnp.concatenate(inputs, axis=int(self.op == "all_gather"))
-            case "ppermute":
-                return lax.select_n((place - 1) % len(inputs), *inputs)
-            case "pmax" | "pmin":
-                return functools.reduce(lax.max if self.op == "pmax" else lax.min, inputs)
-        wide = jnp.float32 if jnp.issubdtype(self.dtype, jnp.floating) else self.dtype
-        return functools.reduce(lax.add, (x.astype(wide) for x in inputs)).astype(self.dtype)
-
     def count_errors(self, step: jax.Array) -> jax.Array:
         """Makes the call, under shard_map, and counts the values that are wrong on this rank."""
-        rank = lax.axis_index(AXIS)
+        rank, operation = lax.axis_index(AXIS), OPERATIONS[self.op]
+        assert operation.example and operation.expected
         members = np.array(self.groups, np.int32)
         row, place = jnp.divmod(jnp.asarray(np.argsort(members, axis=None))[rank], members.shape[1])
         with jra.options(algorithm=self.algorithm, fallback="never"):
-            result = self._ours(self._input(step, rank))
+            result = operation.example(
+                getattr(jra, self.op), self._input(step, rank), AXIS, self.groups
+            )
         inputs = [self._input(step, member) for member in jnp.asarray(members)[row]]
-        wrong = _bits(result) != _bits(self._expected(inputs, place.astype(jnp.int32)))
+        wrong = _bits(result) != _bits(operation.expected(inputs, place.astype(jnp.int32)))
         return jnp.sum(wrong, dtype=jnp.int32)

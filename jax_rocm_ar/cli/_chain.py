@@ -12,12 +12,12 @@ import numpy as np
 from jax import lax
 
 import jax_rocm_ar as jra
-from jax_rocm_ar._src.errors import CollectiveError
-from jax_rocm_ar._src.explain import LAX, records_of
-from jax_rocm_ar._src.options import ALGORITHMS
+from jax_rocm_ar._src.base.errors import CollectiveError
+from jax_rocm_ar._src.compiler.explain import LAX, records_of
+from jax_rocm_ar._src.model.operation import collectives
 from jax_rocm_ar.cli._ranks import AXIS, Ranks, local_rows
 
-OPERATIONS = tuple(op for op in ALGORITHMS if op != "psum_rms_norm")
+OPERATIONS = {name: op for name, op in collectives().items() if op.lax_function}
 
 # Sums of eight numbers below it are exact in bfloat16, in any order. It is prime and larger than
 # any group, so that no wrong value can cancel in a later sum.
@@ -59,20 +59,14 @@ class Chain:
 
     def _collective(self, library: Any, x: jax.Array) -> jax.Array:
         """The result has the operand's shape again."""
-        n, count = self.group_size, self.ranks.count
-        groups = np.arange(count).reshape(-1, n).tolist() if n < count else None
-        function = getattr(library, self.op)
-        match self.op:
-            case "all_gather":
-                gathered = function(x, AXIS, axis_index_groups=groups)
-                return gathered[(lax.axis_index(AXIS) + 1) % n]
-            case "psum_scatter":
-                return jnp.tile(function(x, AXIS, axis_index_groups=groups, tiled=True), n)
-            case "all_to_all":
-                return function(x, AXIS, 0, 0, axis_index_groups=groups, tiled=True)
-            case "ppermute":
-                return function(x, AXIS, [(r, r // n * n + (r + 1) % n) for r in range(count)])
-        return function(x, AXIS, axis_index_groups=groups)
+        operation, n = OPERATIONS[self.op], self.group_size
+        assert operation.example
+        groups = tuple(map(tuple, np.arange(self.ranks.count).reshape(-1, n).tolist()))
+        function = operation.lax_function if library is lax else getattr(library, self.op)
+        result = operation.example(function, x, AXIS, groups)
+        if result.size > x.size:
+            return result.reshape(n, -1)[(lax.axis_index(AXIS) + 1) % n]
+        return jnp.tile(result, n) if result.size < x.size else result
 
     def _input(self) -> jax.Array:
         def on_rank(rank: int) -> np.ndarray:
@@ -113,7 +107,8 @@ class Chain:
 
     def _factor(self) -> jax.Array:
         # With one factor for all, XLA would see that a sum of equal values needs no traffic.
-        growth = self.group_size if self.op in ("psum", "psum_scatter") else 1
+        sums = OPERATIONS[self.op].reduction == "sum" and self.op != "pmean"
+        growth = self.group_size if sums else 1
         return self.ranks.spread(lambda r: np.array(1 / growth, self.dtype))
 
     def compile(self, contender: Contender) -> Any:

@@ -16,9 +16,11 @@ import jax.numpy as jnp
 import numpy as np
 
 import jax_rocm_ar as jra
-from jax_rocm_ar._src import native, options, selection
-from jax_rocm_ar._src.runtime import lifecycle
-from jax_rocm_ar._src.runtime.topology import Topology
+from jax_rocm_ar._src.base import build
+from jax_rocm_ar._src.model import options
+from jax_rocm_ar._src.model.catalogue import LIMITS
+from jax_rocm_ar._src.model.topology import Topology, xla_overlaps_calls
+from jax_rocm_ar._src.runtime import lifecycle, native
 from jax_rocm_ar.cli import _arguments, _cases, _ranks
 
 OK, NOTE, FAILED = "ok", "note", "FAILED"
@@ -72,7 +74,7 @@ def _versions(arguments: argparse.Namespace) -> Iterator[Finding]:
 def _environment(arguments: argparse.Namespace) -> Iterator[Finding]:
     if options.disabled():
         yield Finding(FAILED, "JAX_ROCM_AR_DISABLE sends every call to jax.lax", "Unset it.")
-    if selection.overlaps_calls():
+    if xla_overlaps_calls():
         cure = "Take --xla_gpu_command_buffer_scheduling_mode out of XLA_FLAGS."
         yield Finding(FAILED, "concurrent scheduling sends every call on a GPU to jax.lax", cure)
     risky = [name for name in _RISKY_VARIABLES if name in os.environ]
@@ -85,7 +87,7 @@ def _environment(arguments: argparse.Namespace) -> Iterator[Finding]:
 def _backends(arguments: argparse.Namespace) -> Iterator[Finding]:
     in_use = lifecycle.default_platform()
     for platform, extension in native.EXTENSIONS.items():
-        status = native.build_report().get(extension, "not built")
+        status = build.report().get(extension, "not built")
         if platform == in_use and (problem := native.backend(platform).problem):
             cause, _, cure = problem.rpartition(". ")
             yield Finding(FAILED, cause, cure + ".")
@@ -146,15 +148,14 @@ def _operations(arguments: argparse.Namespace) -> Iterator[Finding]:
         return
     ranks = _ranks.Ranks(arguments, arguments.timeout / 2)
     hosts = [topology.members[device.id].host for device in ranks.devices]
-    fits = (
-        n for n in range(selection.MAX_RANKS, 1, -1) if all(hosts.count(h) % n == 0 for h in hosts)
-    )
+    fits = (n for n in range(LIMITS["ranks"], 1, -1) if all(hosts.count(h) % n == 0 for h in hosts))
     if not (size := next(fits, 0)):
         yield Finding(NOTE, "not run: the devices of a host do not split into groups of 2 to 8")
         return
     groups = tuple(map(tuple, np.argsort(hosts, kind="stable").reshape(-1, size).tolist()))
-    # psum_rms_norm takes only whole axes.
-    for op in (*_cases.OPERATIONS, *["psum_rms_norm"] * (len(groups) == 1)):
+    for op, operation in _cases.OPERATIONS.items():
+        if len(groups) > 1 and not operation.takes_groups:
+            continue
         names = jra.algorithms(op)
         cases = [_cases.Case(op, name, "bfloat16", (2, 1024 * size), groups) for name in names]
         program = ranks.jit(

@@ -12,10 +12,10 @@ from jax.sharding import NamedSharding, PartitionSpec
 from rich.console import Console
 from rich.progress import Progress
 
+from jax_rocm_ar._src.model.catalogue import LIMITS
+from jax_rocm_ar._src.model.topology import Topology
 from jax_rocm_ar._src.runtime import lifecycle
 from jax_rocm_ar._src.runtime.exchange import Exchange
-from jax_rocm_ar._src.runtime.topology import Topology
-from jax_rocm_ar._src.selection import MAX_RANKS
 from jax_rocm_ar.cli._arguments import UsageError
 
 AXIS = "ranks"
@@ -63,9 +63,11 @@ class Ranks:
 
     def group_sizes(self) -> list[int]:
         """The sizes, in rising order, of the equal groups that the kernels can take."""
-        sizes = [n for n in range(2, MAX_RANKS + 1) if self.count % n == 0]
+        sizes = [n for n in range(2, LIMITS["ranks"] + 1) if self.count % n == 0]
         if not sizes:
-            raise UsageError(f"{self.count} devices do not split into groups of up to {MAX_RANKS}.")
+            raise UsageError(
+                f"{self.count} devices do not split into groups of up to {LIMITS['ranks']}."
+            )
         return sizes
 
     def require_kernels(self, group_size: int) -> None:

@@ -6,18 +6,18 @@ import math
 import os
 import tempfile
 from pathlib import Path
-from unittest import mock
 
 import jax.numpy as jnp
 from jax import lax
 
 import jax_rocm_ar as jra
-from jax_rocm_ar._src import thresholds, tuning
-from jax_rocm_ar._src.explain import LAX
-from jax_rocm_ar._src.selection import MAX_RANKS
+from jax_rocm_ar._src.compiler.explain import LAX
+from jax_rocm_ar._src.model.catalogue import LIMITS
+from jax_rocm_ar._src.model.topology import Rule, Table
+from jax_rocm_ar._src.planning import thresholds, tuning
 from jax_rocm_ar.cli import _arguments
 from jax_rocm_ar.cli._arguments import UsageError, format_size
-from jax_rocm_ar.cli._chain import Chain, Contender
+from jax_rocm_ar.cli._chain import OPERATIONS, Chain, Contender
 from jax_rocm_ar.cli._ranks import Ranks
 
 _STEPS = 20
@@ -34,7 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help=f"for {tuning.VARIABLE} to name (default: where init looks without it)",
     )
     parser.add_argument(
-        "--ops", nargs="+", choices=thresholds.OPERATIONS, default=thresholds.OPERATIONS
+        "--ops", nargs="+", choices=thresholds.tunable(), default=thresholds.tunable()
     )
     parser.add_argument(
         "--sizes",
@@ -48,13 +48,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--group-sizes",
         nargs="+",
         type=int,
-        choices=range(2, MAX_RANKS + 1),
         metavar="N",
         help="(default: each one up to 8 that divides the number of devices)",
     )
 
 
-def rule_from(times: dict[int, dict[str, float]]) -> thresholds.Rule:
+def rule_from(times: dict[int, dict[str, float]]) -> Rule:
     """From the time of each algorithm and of jax.lax, at each size of a shard."""
     steps: list[tuple[int, str]] = []
     limit, has_lost, previous = 0, False, 0
@@ -65,14 +64,14 @@ def rule_from(times: dict[int, dict[str, float]]) -> thresholds.Rule:
             steps.append((math.isqrt(previous * size), best))
         has_lost = has_lost or kernels[steps[-1][1]] > by_name[LAX]
         limit, previous = limit if has_lost else size, size
-    return thresholds.Rule(tuple(steps), limit)
+    return Rule(tuple(steps), limit)
 
 
 def _measure(ranks: Ranks, op: str, group_size: int, size: int) -> tuple[int, dict[str, float]]:
     dtype = jnp.dtype("float32" if ranks.topology.platform == "cpu" else "bfloat16")
     chain = Chain(ranks, op, size, dtype, _STEPS, group_size)
     timings = chain.measure([Contender(lax), *(Contender(jra, a) for a in jra.algorithms(op))])
-    shards = group_size if op in ("psum_scatter", "all_to_all") else 1
+    shards = group_size if OPERATIONS[op].splits else 1
     times = {timing.algorithm: timing.microseconds for timing in timings}
     return chain.elements * dtype.itemsize // shards, times
 
@@ -90,10 +89,10 @@ def _why_unwritable(path: Path) -> str:
 def run(arguments: argparse.Namespace) -> int:
     named = os.environ.get(tuning.VARIABLE, "")
     # A damaged table must not keep us from replacing it.
-    with mock.patch.dict(os.environ, {tuning.VARIABLE: "none"}):
+    with tuning.ignored():
         ranks = Ranks(arguments)
     sizes = arguments.group_sizes or ranks.group_sizes()
-    if any(ranks.count % n for n in sizes):
+    if any(not 2 <= n <= LIMITS["ranks"] or ranks.count % n for n in sizes):
         raise UsageError(f"group sizes must be from 2 to 8, and divide the {ranks.count} devices.")
     ranks.require_kernels(max(sizes))
     machine = ranks.topology.machine()
@@ -113,7 +112,7 @@ def run(arguments: argparse.Namespace) -> int:
             line = f"{op}, {group_size} ranks, {format_size(size)}: {figures} us"
             ranks.console.print(line, soft_wrap=True)
 
-    table: thresholds.Table = {}
+    table: Table = {}
     for (op, group_size), by_size in times.items():
         table.setdefault(op, {})[group_size] = rule_from(by_size)
     if ranks.is_first:

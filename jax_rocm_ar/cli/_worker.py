@@ -3,18 +3,21 @@
 import atexit
 import functools
 import inspect
+import io
 import json
 import os
+import pkgutil
 import runpy
 import signal
 import socket
 import sys
+import types
 from typing import Any
 
 import jax
 
 import jax_rocm_ar
-from jax_rocm_ar._src import compat
+from jax_rocm_ar._src.base import compat
 from jax_rocm_ar._src.runtime import lifecycle
 from jax_rocm_ar.cli import _supervisor
 
@@ -82,12 +85,20 @@ def _run(is_module: bool, **place: Any) -> None:
     join(**place)
     _let_the_script_initialize_again()
     jax_rocm_ar.init()
-    if is_module:
-        sys.path.insert(0, os.getcwd())
-        runpy.run_module(sys.argv[0], run_name="__main__", alter_sys=True)
-    else:
-        sys.path.insert(0, os.path.dirname(os.path.abspath(sys.argv[0])))
-        runpy.run_path(sys.argv[0], run_name="__main__")
+    # runpy's public functions would take the module away afterwards. Python then collects what the
+    # script has left in any order, and may close a file before it has flushed it.
+    main, script = types.ModuleType("__main__"), sys.argv[0]
+    sys.modules["__main__"] = main
+    if is_module or pkgutil.get_importer(script):  # a folder or a zip file
+        sys.path.insert(0, os.getcwd() if is_module else script)
+        runpy._run_module_as_main(script if is_module else "__main__", is_module)  # type: ignore[attr-defined]
+        return
+    sys.path.insert(0, os.path.dirname(os.path.abspath(script)))
+    main.__file__ = script
+    with open(script, "rb") as file:
+        source = file.read()
+    compiled = pkgutil.read_code(io.BytesIO(source))
+    exec(compiled or compile(source, script, "exec", dont_inherit=True), vars(main))
 
 
 def _status_of(error: BaseException) -> int:

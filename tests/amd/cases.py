@@ -40,16 +40,18 @@ class Case:
     ranks: int
     dtype: str
     shard: tuple[int, int]  # what one rank has for one peer, as rows and columns
-    ragged: bool = False  # whether the shard has words that are not whole or aligned
+    unaligned: bool = False  # whether the shard has words that are not whole or aligned
 
     def __str__(self):
-        return f"{self.op}-{self.algorithm}-{self.ranks}ranks{'-ragged' * self.ragged}"
+        return f"{self.op}-{self.algorithm}-{self.ranks}ranks{'-unaligned' * self.unaligned}"
 
     @property
     def kernel(self):
-        *shots, transport = self.algorithm.title().replace("Pull", "Pulled").split("_")
-        fit = f"Exactly {self.ranks}" if self.ranks in (2, 4, 8) and not self.ragged else "AnyCall"
-        return f"{''.join(shots)}{KERNELS[self.op]} {transport} {fit}"
+        *shots, transport = self.algorithm.title().split("_")
+        variant = (
+            f"Exactly {self.ranks}" if self.ranks in (2, 4, 8) and not self.unaligned else "AnyCall"
+        )
+        return f"{''.join(shots)}{KERNELS[self.op]} {transport} {variant}"
 
     def inputs(self, seed):
         rows, columns = self.shard
@@ -144,17 +146,19 @@ GROUPS = [(2, False), (3, False), (4, False), (8, False), (8, True)]
 
 def small_cases(*ops):
     return [
-        Case(op, algorithm, ranks, "bfloat16", (3, 173) if ragged else (3, 176), ragged)
+        Case(op, algorithm, ranks, "bfloat16", (3, 173) if unaligned else (3, 176), unaligned)
         for op in ops
         for algorithm in jra.algorithms(op)
-        for ranks, ragged in GROUPS
+        for ranks, unaligned in GROUPS
     ]
 
 
 NORM_CASES = [
-    NormCase("psum_rms_norm", algorithm, ranks, "bfloat16", (4, 173 if ragged else 192), ragged)
+    NormCase(
+        "psum_rms_norm", algorithm, ranks, "bfloat16", (4, 173 if unaligned else 192), unaligned
+    )
     for algorithm in jra.algorithms("psum_rms_norm")
-    for ranks, ragged in GROUPS
+    for ranks, unaligned in GROUPS
 ]
 # A new kernel joins here. test_kernels.py fails until every kernel of the build has a case.
 CASES = small_cases("psum", "all_gather", "psum_scatter", "all_to_all", "ppermute") + NORM_CASES

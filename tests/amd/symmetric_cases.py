@@ -14,7 +14,7 @@ from support import Ranks, assert_bits_equal, assert_rows, local, random_bits, w
 import jax_rocm_ar as jra
 from amd.cases import GROUPS, Case, verify_all
 
-PULLS = {
+DIRECT_READS = {
     ("psum", "one_shot_bulk"): "OneShotSum",
     ("psum", "two_shot_packets"): "TwoShotPacketsSum",
     ("psum", "two_shot_bulk"): "TwoShotBulkSum",
@@ -29,16 +29,18 @@ def neighbour(step):
 
 
 @dataclasses.dataclass(frozen=True)
-class PullCase(Case):
-    """A write and a collective, which skip a row and so misalign ragged ones.
+class DirectReadCase(Case):
+    """A write and a collective, which skip a row and so misalign unaligned ones.
 
     A put follows at once, over the row that peers read last.
     """
 
     @property
     def kernel(self):
-        fit = f"Exactly {self.ranks}" if self.ranks in (2, 4, 8) and not self.ragged else "AnyCall"
-        return f"Pull {PULLS[self.op, self.algorithm]} {fit}"
+        variant = (
+            f"Exactly {self.ranks}" if self.ranks in (2, 4, 8) and not self.unaligned else "AnyCall"
+        )
+        return f"DirectRead {DIRECT_READS[self.op, self.algorithm]} {variant}"
 
     @property
     def kernels(self):
@@ -172,10 +174,10 @@ class TableCase(OneSidedCase):
                 assert_bits_equal(found, rows.ravel())
 
 
-PULL_CASES = [
-    PullCase(op, algorithm, ranks, "bfloat16", (3, 173 if ragged else 176), ragged)
-    for op, algorithm in PULLS
-    for ranks, ragged in GROUPS
+DIRECT_READ_CASES = [
+    DirectReadCase(op, algorithm, ranks, "bfloat16", (3, 173 if unaligned else 176), unaligned)
+    for op, algorithm in DIRECT_READS
+    for ranks, unaligned in GROUPS
 ]
 
 
@@ -190,7 +192,9 @@ def one_sided_cases(ranks):
     ]
 
 
-SYMMETRIC_KERNELS = {name for case in PULL_CASES + one_sided_cases(2) for name in case.kernels}
+SYMMETRIC_KERNELS = {
+    name for case in DIRECT_READ_CASES + one_sided_cases(2) for name in case.kernels
+}
 
 
 @contextlib.contextmanager

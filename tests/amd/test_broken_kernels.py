@@ -20,42 +20,46 @@ OPAQUE_POINTER = 'asm("" : "+v"(pointer)); return pointer'
 START = "  Kernel::Run("
 # The two-rank all-gather alone, since it compiles fastest.
 UNIT = """
-#include "kernels/collective.h"
-#define MakeKernel Nothing
-template <typename> jra::Kernel Nothing(const char*) { return {}; }
-#include "kernels/all_gather.cc"
+#include "kernels/common/collective.h"
+#define MakePushingCode Nothing
+template <typename> jra::PushingCode Nothing() { return {}; }
+#include "kernels/collectives/all_gather.cc"
 using namespace jra;
 const void* OneKernel() { return platform::Entry<Collective<AllGather, TRANSPORT, Exactly<2>>>(); }
 """
-PULL_UNIT = """
-#include "kernels/pull.h"
-#define MakePullKernel Nothing
-template <typename> jra::PullKernel Nothing(const char*) { return {}; }
-#include "kernels/pull_one_shot.cc"
-#include "kernels/pull_two_shot.cc"
+DIRECT_READ_UNIT = """
+#include "kernels/symmetric/direct_read.h"
+#define MakeDirectReadCode Nothing
+template <typename> jra::Code Nothing() { return {}; }
+#include "kernels/symmetric/one_shot.cc"
+#include "kernels/symmetric/two_shot.cc"
 using namespace jra;
-const void* OneKernel() { return platform::Entry<Pull<TRANSPORT, Exactly<2>>>(); }
+const void* OneKernel() { return platform::Entry<DirectRead<TRANSPORT, Exactly<2>>>(); }
 """
-PULLED_UNIT = """
-#include "kernels/two_shot_all_reduce.h"
-#include "protocol/pulled.h"
+PULL_UNIT = """
+#include "kernels/collectives/two_shot_all_reduce.h"
+#include "protocol/pull.h"
 using namespace jra;
 const void* OneKernel() {
-  return platform::Entry<Collective<TwoShotAllReduce, Pulled, Exactly<2>>>();
+  return platform::Entry<Collective<TwoShotAllReduce, Pull, Exactly<2>>>();
 }
 """
 # By a word of the name of the kernel to look at.
 UNITS = {
     **dict.fromkeys(["Packets", "Bulk"], UNIT),
-    "Pulled": PULLED_UNIT,
-    **dict.fromkeys(["Concatenation", "TwoShotBulkSum", "TwoShotPacketsSum"], PULL_UNIT),
-    **dict.fromkeys(["Put", "Get"], '#include "kernels/transfer.cc"'),
-    **dict.fromkeys(["Barrier", "FillTable"], '#include "kernels/symmetric_control.cc"'),
+    "Pull": PULL_UNIT,
+    **dict.fromkeys(["Concatenation", "TwoShotBulkSum", "TwoShotPacketsSum"], DIRECT_READ_UNIT),
+    **dict.fromkeys(["Put", "Get"], '#include "kernels/symmetric/transfer.cc"'),
+    **dict.fromkeys(["Barrier", "FillTable"], '#include "kernels/symmetric/control.cc"'),
 }
-TRANSFER, PULL, ONE_SHOT = "kernels/transfer.cc", "kernels/pull.h", "kernels/pull_one_shot.cc"
+TRANSFER, DIRECT_READ, ONE_SHOT = (
+    "kernels/symmetric/transfer.cc",
+    "kernels/symmetric/direct_read.h",
+    "kernels/symmetric/one_shot.cc",
+)
 SIGNALS, READERS = "protocol/signals.h", "protocol/readers.h"
 PUT_RELEASE = "platform::ReleaseWrites();"
-NO_OPENING_ACQUIRE = [(PULL, "/*kAcquiring=*/true", "false")]
+NO_OPENING_ACQUIRE = [(DIRECT_READ, "Fence::kAcquire", "Fence::kNone")]
 
 
 class Breakage(NamedTuple):
@@ -160,17 +164,23 @@ BREAKAGES = {
     "pulled data with no release": Breakage(
         "releases_before_bulk_headers",
         "has no",
-        "Pulled",
+        "Pull",
         [("protocol/rounds.h", "platform::ReleaseWrites();", "")],
     ),
     "pulled data with no acquire": Breakage(
-        "acquires_after_bulk_headers", "with no buffer_inv", "Pulled", [(DEVICE, ACQUIRE, "")]
+        "acquires_after_bulk_headers", "with no buffer_inv", "Pull", [(DEVICE, ACQUIRE, "")]
     ),
     "a pulled call that ends before its readers": Breakage(
         "closes_after_pulling",
         "no header after its last read",
-        "Pulled",
-        [("kernels/collective.h", "if constexpr (Transport::kPulled)", "if constexpr (false)")],
+        "Pull",
+        [
+            (
+                "kernels/common/collective.h",
+                "if constexpr (Transport::kPulls)",
+                "if constexpr (false)",
+            )
+        ],
     ),
     "a put with no release": Breakage(
         "releases_before_signals",
@@ -309,7 +319,7 @@ BREAKAGES = {
         "polls_at_system_scope",
         "1 bounded waits, and needs 2",
         "Concatenation",
-        [(ONE_SHOT, "channels.template ExchangeHeaders</*kPublishing=*/false>();", "")],
+        [(ONE_SHOT, "channels.template ExchangeHeaders<Fence::kNone>();", "")],
     ),
     "a closing round that does not wait for the readers": Breakage(
         "sends_flags_at_system_scope",
@@ -327,7 +337,7 @@ BREAKAGES = {
         "acquires_after_bulk_headers",
         "with no buffer_inv",
         "TwoShotBulkSum",
-        [("protocol/rounds.h", "/*kPublishing=*/true", "true, false")],
+        [("protocol/channels.h", "kFence != Fence::kNone", "kFence == Fence::kAcquire")],
     ),
     "a sum in a plain packet": Breakage(
         "sends_flags_at_system_scope",
@@ -391,7 +401,7 @@ def test_rule_fails_on_a_broken_kernel(toolchain, llvm_tools, tmp_path, breakage
         assert message in "\n".join(found.get(rule, [])), (kernel.architecture, found)
 
 
-@pytest.mark.parametrize("transport", ["Packets", "Bulk", "Pulled"])
+@pytest.mark.parametrize("transport", ["Packets", "Bulk", "Pull"])
 def test_the_same_kernel_passes_unbroken(toolchain, llvm_tools, tmp_path, transport):
     binary = compile_kernel(toolchain, tmp_path, transport, [], rules.ARCHITECTURES)
     assert [rules.violations(kernel) for kernel in read_kernels(binary, llvm_tools)] == [{}] * 3

@@ -29,7 +29,7 @@ def run_short_and_long(hip, cases, seeds):
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
 def test_three_rounds_of_two_blocks_are_exact(shared_host, architecture, case):
     eight = shared_host(ALL_GPUS, architecture=architecture)
-    if case.ragged:  # Moving bytes is slow, and the case with 3 ranks takes this kernel further.
+    if case.unaligned:  # Moving bytes is slow, and the case with 3 ranks takes this kernel further.
         eight.run(check, [case] * 3, [1])
     else:
         seeds = [1, 2] if architecture == "gfx942" and case.ranks < 8 else [3]
@@ -44,11 +44,11 @@ def test_every_reduction_is_exact(shared_host, architecture, case):
     kinds = [(case.op, dtype) for dtype in [*floats, "int32", "uint64"]]
     if case.op == "psum":
         kinds += itertools.product(["pmax", "pmin"], [*floats, "int32", "uint32", "int64"])
-    # An odd number of 8-byte values still fills a packet pair, so those cases are not ragged.
+    # An odd number of 8-byte values still fills a packet pair, so those cases are not unaligned.
     cases = [
-        dataclasses.replace(case, op=op, dtype=dtype, shard=(1, 173 if case.ragged else 176))
+        dataclasses.replace(case, op=op, dtype=dtype, shard=(1, 173 if case.unaligned else 176))
         for op, dtype in kinds
-        if not (case.ragged and dtype.endswith("64") and "packets" in case.algorithm)
+        if not (case.unaligned and dtype.endswith("64") and "packets" in case.algorithm)
     ]
     shared_host(ALL_GPUS, architecture=architecture).run(check, cases, [1])
 
@@ -59,18 +59,18 @@ def test_every_type_of_norm_is_right(shared_host, architecture, case):
     """A single row is shared by a team of two blocks, if it is whole."""
     kinds = [
         ("bfloat16", "bfloat16", None, case.shard),
-        ("bfloat16", "bfloat16", None, (1, 2047 if case.ragged else 2048)),
+        ("bfloat16", "bfloat16", None, (1, 2047 if case.unaligned else 2048)),
         ("float16", "float16", None, case.shard),
         ("float32", "bfloat16", None, case.shard),
         ("bfloat16", "bfloat16", "float8_e4m3fn", case.shard),
-        ("float32", "float32", "float8_e4m3fnuz", (1, 1023 if case.ragged else 1024)),
+        ("float32", "float32", "float8_e4m3fnuz", (1, 1023 if case.unaligned else 1024)),
     ]
     cases = [
         dataclasses.replace(case, dtype=dtype, weight_dtype=weight, quantize=fp8, shard=shape)
         for dtype, weight, fp8, shape in kinds
     ]
     [launches] = shared_host(ALL_GPUS, architecture=architecture).run(check, cases, [1])
-    assert case.ragged or {launch.blocks for launch in launches} == {2}
+    assert case.unaligned or {launch.blocks for launch in launches} == {2}
 
 
 def compare_types_of_weight(hip, case):
@@ -148,7 +148,7 @@ def test_every_kernel_of_the_build_is_run(toolchain, kernels, architecture):
 )
 def test_every_algorithm_is_exact_between_processes(host, visible):
     ranks = sum(map(len, visible))
-    cases = [case for case in CASES if case.ranks == ranks and not case.ragged]
+    cases = [case for case in CASES if case.ranks == ranks and not case.unaligned]
     host(visible).run(run_short_and_long, cases, [1])
 
 

@@ -7,7 +7,7 @@ from jax._src.lib import xla_client
 from support import Ranks
 
 import jax_rocm_ar as jra
-from jax_rocm_ar._src import native
+from jax_rocm_ar._src.runtime import native
 
 CALLS = {
     "psum": lambda x: jra.psum(x, "x"),
@@ -66,5 +66,5 @@ def test_stream_handlers_are_registered_under_the_name_that_the_plugin_reads(mon
     )
     assert set(received) >= {f"jax_rocm_ar_{op}" for op in CALLS}
     assert set(received.pop(native.RUN_TARGET)) == {"prepare", "execute"}
-    del received[native.LOOP_END_TARGET]
+    del received[native.ITERATION_TARGET], received[native.LOOP_END_TARGET]
     assert all(set(s) == {"instantiate", "initialize", "execute"} for s in received.values())

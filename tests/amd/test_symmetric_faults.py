@@ -12,7 +12,7 @@ from support import Ranks, local, with_algorithm
 import jax_rocm_ar as jra
 from amd.machine_code.rules import ARCHITECTURES
 from amd.stand_in.library import HOST
-from amd.symmetric_cases import PULL_CASES, TransferCase, assert_launched, prepared
+from amd.symmetric_cases import DIRECT_READ_CASES, TransferCase, assert_launched, prepared
 
 ROWS, COLUMNS, SIGNALS = 8, 2048, 2
 # Five rows are too many for one block.
@@ -127,7 +127,7 @@ def test_an_operand_out_of_range_is_a_fault_that_writes_nothing(shared_host, cal
 
 
 def use_after_free(hip, call):
-    """A ticket on the devices is checked by the kernel alone."""
+    """An id on the devices is checked by the kernel alone."""
     restart(hip)
     arenas, pool = hip.mappings(), new_pool()
     old = new_buffer(pool)
@@ -174,8 +174,8 @@ def fill_results(hip):
     with pytest.raises(jra.CollectiveError, match=r"waited 0.2 s for its signal"):
         jra.check()
 
-    for ranks in sorted({case.ranks for case in PULL_CASES}):
-        cases = [case for case in PULL_CASES if case.ranks == ranks]
+    for ranks in sorted({case.ranks for case in DIRECT_READ_CASES}):
+        cases = [case for case in DIRECT_READ_CASES if case.ranks == ranks]
         cases.append(TransferCase(ranks, "float32", (2, 37)))
         with prepared(cases, seed=0) as (compiled, operands, _):
             results, launches = hip.run(compiled, operands)

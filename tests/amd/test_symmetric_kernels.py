@@ -15,8 +15,8 @@ import jax_rocm_ar as jra
 from amd.machine_code.rules import ARCHITECTURES
 from amd.stand_in import build
 from amd.symmetric_cases import (
-    PULL_CASES,
-    PullCase,
+    DIRECT_READ_CASES,
+    DirectReadCase,
     TransferCase,
     assert_launched,
     check,
@@ -35,8 +35,8 @@ def move_rows(hip, ranks):
 
 
 def pull_short_and_long(hip, cases):
-    # Moving bytes is slow, and the cases with 3 ranks take the ragged kernels further.
-    long = [case.lengthened(hip) for case in cases if not case.ragged]
+    # Moving bytes is slow, and the cases with 3 ranks take the unaligned kernels further.
+    long = [case.lengthened(hip) for case in cases if not case.unaligned]
     launches = check(hip, cases + long + cases, seed=1)
     full = {launch.kernel for launch in launches if (launch.blocks, launch.threads) == (2, 512)}
     assert full >= {case.kernel for case in long}
@@ -61,7 +61,7 @@ def pull_in_two_groups(hip, cases):
 
 
 def pulls_of(ranks):
-    return [case for case in PULL_CASES if case.ranks == ranks]
+    return [case for case in DIRECT_READ_CASES if case.ranks == ranks]
 
 
 @pytest.mark.parametrize("count", [2, 3, 4, 8], ids="{}ranks".format)
@@ -76,12 +76,12 @@ class TestEveryKernel:
     def test_every_type_of_sum_is_exact(self, shared_host, architecture, count):
         """Each kernel has its own copy of the code for each type."""
         cases = [
-            dataclasses.replace(case, dtype=dtype, shard=(1, 173 if case.ragged else 176))
+            dataclasses.replace(case, dtype=dtype, shard=(1, 173 if case.unaligned else 176))
             for case in pulls_of(count)
             for dtype in SUMMED_DTYPES
             if case.op == "psum"
-            # An odd number of 8-byte values still fills a packet pair, so those are not ragged.
-            and not (case.ragged and dtype.endswith("64") and "packets" in case.algorithm)
+            # An odd number of 8-byte values still fills a packet pair, so those are not unaligned.
+            and not (case.unaligned and dtype.endswith("64") and "packets" in case.algorithm)
         ]
         shared_host(ALL_GPUS, architecture=architecture).run(check, cases, 2)
 
@@ -136,12 +136,12 @@ def test_10000_rounds_of_put_and_wait_with_skew_and_no_barrier(host):
 
 
 def check_under_many_seeds(hip, case):
-    case = case.lengthened(hip) if isinstance(case, PullCase) else case
+    case = case.lengthened(hip) if isinstance(case, DirectReadCase) else case
     for seed in range(8):
         check(hip, [case], seed)
 
 
-SCRATCH = PullCase("psum", "two_shot_bulk", 2, "int32", (1, 256))
+SCRATCH = DirectReadCase("psum", "two_shot_bulk", 2, "int32", (1, 256))
 SIGNALLED = TransferCase(2, "int32", (4, 256))
 
 

@@ -86,26 +86,26 @@ class SymmetricBuffer {
     for (const uint32_t slot : slots) pool_.Allocate(ranks.device(slot));
     for (const uint32_t slot : slots) {
       Device& device = ranks.device(slot);
-      pool_.Publish(device, kTicket.index, uint64_t{kTicket.serial} << 32 | kFingerprint,
+      pool_.Publish(device, kBufferId.index, uint64_t{kBufferId.serial} << 32 | kFingerprint,
                     {kScratchBytes, offset_, offset_ + bytes}, slots);
-      tickets_.push_back(platform::AllocateShareable(device.hardware(), sizeof(Ticket)));
-      ranks.Copy(slot, tickets_[slot].memory.get(), &kTicket, sizeof(Ticket));
+      ids_.push_back(platform::AllocateShareable(device.hardware(), sizeof(BufferId)));
+      ranks.Copy(slot, ids_[slot].memory.get(), &kBufferId, sizeof(BufferId));
     }
   }
 
   Registered For(const Group& group) const {
-    return RegisteredFor(group, tickets_[group.slot].memory.get(), kFingerprint);
+    return RegisteredFor(group, ids_[group.slot].memory.get(), kFingerprint);
   }
 
   std::byte* Data(const Device& device) const { return pool_.Base(device) + offset_; }
 
  private:
-  static constexpr Ticket kTicket = {3, 5};
+  static constexpr BufferId kBufferId = {3, 5};
   static constexpr uint32_t kFingerprint = 7;
 
   size_t offset_;
   jra::Pool pool_;
-  std::vector<platform::Shareable> tickets_;
+  std::vector<platform::Shareable> ids_;
 };
 
 }  // namespace jra::testing

@@ -22,7 +22,7 @@ using Values = std::vector<float>;
 constexpr size_t kPoolBytes = 16 << 20;
 constexpr uint64_t kNans = 0x7fc000007fc00000;
 constexpr uint32_t kBlocks = 8;  // 8 ranks of that many fit on one GPU.
-constexpr Reduction kSum = {Combiner::kSumF32, {}};
+constexpr Reduction kSum = {Combiner::kSumFloat32, {}};
 
 void Expect(bool condition, const std::string& what) {
   if (!condition) throw std::runtime_error(what);
@@ -78,8 +78,8 @@ Values Shard(const Values& values, size_t rank, size_t ranks) {
 
 Values Expected(std::string_view kernel, const std::vector<Values>& inputs, size_t rank) {
   const size_t ranks = inputs.size();
-  if (kernel == "permute") return inputs[(rank + ranks - 1) % ranks];
-  if (kernel == "reduce_scatter") return Shard(Sum(inputs), rank, ranks);
+  if (kernel == "ppermute") return inputs[(rank + ranks - 1) % ranks];
+  if (kernel == "psum_scatter") return Shard(Sum(inputs), rank, ranks);
   if (kernel != "all_gather" && kernel != "all_to_all") return Sum(inputs);
   Values joined;
   for (const Values& input : inputs) {
@@ -102,8 +102,10 @@ class Tests {
     for (int batch = 0; batch < batches; ++batch) {
       std::vector<std::vector<Part>> parts(count);
       for (Pool& pool : pools_) pool.Clear();
-      for (const Kernel& kernel : Kernels()) {
-        for (const bool bulk : {false, true}) AddCall(kernel, bulk, count, parts);
+      for (const Kernel& kernel : Catalogue()) {
+        if (kernel.family == Family::kCollective || kernel.family == Family::kNorm) {
+          AddCall(kernel, count, parts);
+        }
       }
       ranks_.OnThreads(count, [&](uint32_t rank) {
         for (const Part& part : parts[rank]) part.launch();
@@ -175,17 +177,17 @@ class Tests {
         pools_[rank].Put(Values(4));  // Aligns what follows.
         return pools_[rank].Put(values);
       };
-      constexpr Element kF32 = Element::kF32;
+      constexpr Element kFloat32 = Element::kFloat32;
       BucketLaunch launch(ranks_.GroupOf(rank, Ranks::First(count), 1 + (mismatch && rank == 1)),
-                          {kF32, kF32, kF32, kF32, kF32}, true, true);
+                          {kFloat32, kFloat32, kFloat32, kFloat32, kFloat32}, true, true);
       weights[rank] = put(Values(size));
       mus[rank] = put(Values(shard));
       launch.AddLeaf(size, false, put(gradients[rank]), weights[rank]);
       const BucketBuffers buffers = {
           .factors = put(factors), .mu = mus[rank], .nu = put(Values(shard))};
       launches.push_back([=, this]() mutable {
-        launch.Launch(ranks_.device(rank), ranks_.stream(rank), "adam", platform::kIsGpu ? 2 : 1,
-                      buffers);
+        launch.Launch(ranks_.device(rank), ranks_.stream(rank),
+                      FindKernel("optimizer", "adam").code, platform::kIsGpu ? 2 : 1, buffers);
       });
     }
     ranks_.OnThreads(count, [&](uint32_t rank) { launches[rank](); });
@@ -223,7 +225,9 @@ class Tests {
     for (uint32_t rank = 0; rank < std::min(count, callers); ++rank) {
       buffers.push_back(pools_[rank].Put(Values(3000, 1)));
     }
-    const Call call = {FindKernel("one_shot_all_reduce"), bulk, kBlocks, 128, kSum, kNans};
+    Call call = {FindKernel("psum", bulk ? "one_shot_bulk" : "one_shot_packets").code, kBlocks,
+                 kSum, kNans};
+    call.code.min_block_words = 128;
     ranks_.OnThreads(buffers.size(), [&](uint32_t rank) {
       LaunchCollective(ranks_.device(rank), ranks_.stream(rank),
                        ranks_.GroupOf(rank, Ranks::First(count), signature(rank)), call,
@@ -236,8 +240,7 @@ class Tests {
     return results;
   }
 
-  void AddCall(const Kernel& kernel, bool bulk, uint32_t count,
-               std::vector<std::vector<Part>>& parts) {
+  void AddCall(const Kernel& kernel, uint32_t count, std::vector<std::vector<Part>>& parts) {
     std::vector<int64_t> members = Ranks::First(count);
     std::ranges::shuffle(members, random_);
     if (random_() % 3 == 0) members.resize(2 + random_() % (count - 1));
@@ -250,13 +253,13 @@ class Tests {
     for (uint32_t rank = 0; rank < size; ++rank) {
       const uint32_t slot = members[rank];
       const auto peer = [&](uint32_t other) { return other % size - (other % size > rank); };
-      const Call call = {
-          kernel, bulk, blocks, 64, kSum, kNans, {peer(rank + size - 1), peer(rank + 1)}};
+      Call call = {kernel.code, blocks, kSum, kNans, {peer(rank + size - 1), peer(rank + 1)}};
+      call.code.min_block_words = 64;
       const Group group = ranks_.GroupOf(slot, members, signature);
-      const std::string name = std::string(kernel.name) + (bulk ? " in bulk" : " in packets") +
+      const std::string name = std::string(kernel.operation) + " " + std::string(kernel.algorithm) +
                                " of " + std::to_string(shard) + " x " + std::to_string(size);
-      const Values expected = Expected(kernel.name, inputs, rank);
-      parts[slot].push_back(kernel.name.ends_with("norm")
+      const Values expected = Expected(kernel.operation, inputs, rank);
+      parts[slot].push_back(kernel.family == Family::kNorm
                                 ? NormPart(call, group, inputs[rank], expected, name)
                                 : CollectivePart(call, group, inputs[rank], expected, name));
     }
@@ -280,9 +283,9 @@ class Tests {
     Pool& pool = pools_[group.slot];
     const uint32_t hidden = sum.size();
     const NormCall norm = {hidden,
-                           Element::kF32,
-                           Element::kF32,
-                           Element::kF32,
+                           Element::kFloat32,
+                           Element::kFloat32,
+                           Element::kFloat32,
                            0,
                            pool.Put(values),
                            pool.Put(Values(hidden, 0)),

@@ -23,12 +23,15 @@ class SymmetricTest {
       const int32_t scalars[] = {0, 1, static_cast<int32_t>((rank + 1) % count_)};
       ranks_.Copy(rank, arrays[rank].memory.get(), scalars, sizeof(scalars));
     }
+    std::vector<Kernel> kernels;
+    std::ranges::copy_if(Catalogue(), std::back_inserter(kernels),
+                         [](const Kernel& kernel) { return kernel.family == Family::kDirectRead; });
     for (int round = 0; round < rounds; ++round) {
       for (uint32_t rank = 0; rank < count_; ++rank) {
         for (uint32_t i = 0; i < floats_; ++i) states[rank][i] = (i * (rank + 2) + round) % 1000;
         ranks_.Copy(rank, arrays[rank].memory.get() + kScalarBytes, states[rank].data(), Bytes());
       }
-      const PullKernel& kernel = PullKernels()[round % PullKernels().size()];
+      const Kernel& kernel = kernels[round % kernels.size()];
       ranks_.OnThreads(count_,
                        [&](uint32_t rank) { Run(rank, kernel, arrays[rank].memory.get()); });
       if (const auto fault = ranks_.runtime().FindFault()) throw std::runtime_error(*fault);
@@ -43,15 +46,16 @@ class SymmetricTest {
   static constexpr size_t kScalarBytes = 256;
 
   uint32_t Bytes() const { return floats_ * sizeof(float); }
-  uint32_t ResultCopies(const PullKernel& kernel) const {
-    return kernel.output == Split::kRuns ? count_ : 1;
+  uint32_t ResultCopies(const Kernel& kernel) const {
+    return kernel.code.output == Split::kRuns ? count_ : 1;
   }
 
-  void Run(uint32_t rank, const PullKernel& kernel, std::byte* array) {
+  void Run(uint32_t rank, const Kernel& kernel, std::byte* array) {
     constexpr uint32_t kBlocks = 2;
     const Group group = ranks_.GroupOf(rank, Ranks::First(count_), 1);
     const Device& device = ranks_.device(rank);
     const std::byte *zero = array, *one = array + 4, *next = array + 8;
+    const Code& put = FindKernel("symmetric_put", "put").code;
     std::byte* state = array + kScalarBytes;
     TransferArguments transfer = {.group = group,
                                   .buffer = buffer_.For(group),
@@ -64,30 +68,31 @@ class SymmetricTest {
                                   .row_bytes = Bytes(),
                                   .signals = 1,
                                   .signalling = Signalling::kAdd};
-    LaunchPut(device, ranks_.stream(rank), transfer, kBlocks);
+    LaunchTransfer(device, ranks_.stream(rank), put, transfer, kBlocks);
     TransferArguments own = transfer;
     own.peer = nullptr;
     own.array = state + Bytes();
     own.signalling = Signalling::kAwait;
-    LaunchGet(device, ranks_.stream(rank), own, kBlocks);
+    LaunchTransfer(device, ranks_.stream(rank), FindKernel("symmetric_get", "get").code, own,
+                   kBlocks);
 
     const std::span result(state + 2 * Bytes(), Bytes() * ResultCopies(kernel));
-    LaunchPull(device, ranks_.stream(rank), group,
-               {.algorithm = kernel.name,
-                .buffer = transfer.buffer,
-                .offset = 0,
-                .bytes = Bytes(),
-                .output = {result, Bytes()},
-                .max_blocks = kBlocks,
-                .is_whole_group = true,
-                .reduction = {Combiner::kSumF32, {}}});
+    LaunchDirectRead(device, ranks_.stream(rank), group,
+                     {.code = kernel.code,
+                      .buffer = transfer.buffer,
+                      .offset = 0,
+                      .bytes = Bytes(),
+                      .output = {result, Bytes()},
+                      .max_blocks = kBlocks,
+                      .is_whole_group = true,
+                      .reduction = {Combiner::kSumFloat32, {}}});
     // A peer that was still reading would see these scalars in place of a state.
     transfer.array = array;
     transfer.signalling = Signalling::kNone;
-    LaunchPut(device, ranks_.stream(rank), transfer, kBlocks);
+    LaunchTransfer(device, ranks_.stream(rank), put, transfer, kBlocks);
   }
 
-  void Check(uint32_t rank, const PullKernel& kernel, const std::vector<std::vector<float>>& states,
+  void Check(uint32_t rank, const Kernel& kernel, const std::vector<std::vector<float>>& states,
              const std::byte* array) {
     const auto held_by = [&](uint32_t holder) { return states[(holder + count_ - 1) % count_]; };
     std::vector<float> expected = held_by(rank);
@@ -98,7 +103,7 @@ class SymmetricTest {
     }
     std::vector<float> actual(expected.size());
     ranks_.Copy(rank, actual.data(), array + kScalarBytes + Bytes(), actual.size() * sizeof(float));
-    if (actual != expected) throw std::runtime_error(std::string(kernel.name) + " is wrong");
+    if (actual != expected) throw std::runtime_error(std::string(kernel.algorithm) + " is wrong");
   }
 
   Ranks& ranks_;

@@ -24,8 +24,8 @@ from optim_support import (
 from support import TESTS, Ranks, python
 
 import jax_rocm_ar as jra
-from jax_rocm_ar._src import selection
-from jax_rocm_ar._src.explain import records_of
+from jax_rocm_ar._src.compiler.explain import records_of
+from jax_rocm_ar._src.model.catalogue import LIMITS
 from jax_rocm_ar.optim import distributed_adam, distributed_lamb
 
 pytestmark = pytest.mark.devices(4)
@@ -143,7 +143,7 @@ def test_step_runs_outside_jit_and_under_a_mesh_with_explicit_axes():
 
 
 def test_what_the_kernels_cannot_take_runs_on_lax_and_says_why(four, monkeypatch):
-    monkeypatch.setattr(selection, "MAX_RANKS", 2)
+    monkeypatch.setitem(LIMITS, "ranks", 2)
     optimizer, params = distributed_adam(0.1, "x"), make_params()
     step, shapes = one_step(four, optimizer, params)
     records = jra.explain(step, *shapes)

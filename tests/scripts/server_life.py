@@ -22,7 +22,7 @@ from jax import lax
 from support import Ranks, assert_on_every_rank
 
 import jax_rocm_ar as jra
-from jax_rocm_ar._src.explain import records_of
+from jax_rocm_ar._src.compiler.explain import records_of
 
 LAYERS, WIDTH = 12, 64
 NO_LOCK = contextlib.nullcontext()

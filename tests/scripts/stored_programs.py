@@ -11,7 +11,7 @@ from jax.experimental import serialize_executable
 from support import Ranks
 
 import jax_rocm_ar as jra
-from jax_rocm_ar._src.explain import records_of
+from jax_rocm_ar._src.compiler.explain import records_of
 
 folder, action, indices, *algorithm = sys.argv[1:]
 jax.config.update("jax_num_cpu_devices", 4)

@@ -4,7 +4,7 @@
 #include <stdexcept>
 
 #include "ffi/site.h"
-#include "kernels/registry.h"
+#include "kernels/catalogue.h"
 
 namespace jra {
 namespace {
@@ -38,15 +38,15 @@ void CheckPlacement(const Site& site, const Execution& execution) {
 
 void LaunchOrThrow(const Site& site, const Execution& execution) {
   if (site.attributes().partitions.size() > 0) CheckPlacement(site, execution);
-  switch (site.family()) {
+  switch (site.kernel().family) {
     case Family::kCollective:
       return ExecuteCollective(site, execution);
-    case Family::kSymmetric:
-      return ExecuteSymmetric(site, execution);
-    case Family::kOptimizer:
+    case Family::kNorm:
+      return ExecuteNorm(site, execution);
+    case Family::kBucket:
       return ExecuteOptimizer(site, execution);
     default:
-      throw std::runtime_error("Malformed call: it is of no known family");
+      return ExecuteSymmetric(site, execution);
   }
 }
 
@@ -94,10 +94,8 @@ ffi::Error ExecuteOnStream(platform::Stream stream, int32_t ordinal, SiteState* 
   return Guarded([&] {
     const Site site(ordinal, attributes);
     Runtime& runtime = Runtime::Instance();
-    const Awaits awaits =
-        site.family() == Family::kSymmetric ? AwaitedBySymmetric(site) : Awaits::kSameCall;
     Rendezvous::Call call(runtime.rendezvous(), site.device(), stream,
-                          runtime.LocalPeers(site.group()), awaits, state->history);
+                          runtime.LocalPeers(site.group()), site.awaits(), state->history);
     Launch(site, {stream, operands, results});
     call.Launched();
   });

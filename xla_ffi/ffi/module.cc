@@ -7,7 +7,7 @@
 
 #include "ffi/handlers.h"
 #include "ffi/runs.h"
-#include "protocol/table.h"
+#include "kernels/catalogue.h"
 #include "runtime/pool.h"
 #include "runtime/runtime.h"
 
@@ -167,14 +167,13 @@ void DefineLifecycle(nb::module_& module) {
 
 JRA_DEFINE_MODULE(JRA_MODULE_NAME, module) {
   module.attr("JAXLIB_VERSION") = JRA_JAXLIB_VERSION;
-  module.attr("MAX_SLOTS") = jra::kMaxSlots;
+  module.attr("CATALOGUE") = jra::CatalogueAsJson();
+  module.attr("CATALOGUE_HASH") = jra::CatalogueHash();
+  // These differ between platforms.
   module.attr("PACKET_ROUND_BYTES") = jra::kPacketPairs * 8;
-  module.attr("PULL_ROUND_BYTES") = jra::kPulledRoundBytes;
+  module.attr("PULL_ROUND_BYTES") = jra::kPullRoundBytes;
   module.attr("BULK_ROUND_BYTES") = jra::platform::kBulkRegionBytes;
-  module.attr("MAX_BUFFERS") = jra::kMaxBuffers;
   module.attr("SCRATCH_BYTES") = jra::kScratchBytes;
-  module.attr("SIGNAL_BYTES") = sizeof(jra::SignalWords);
-  module.attr("TABLE_BYTES") = sizeof(jra::Table);
   jra::DefineHandlers(module);
   jra::DefineSetUp(module);
   jra::DefinePools(module);

@@ -5,27 +5,10 @@
 namespace jra {
 namespace {
 
-// Where a buffer is, or the first of one for each leaf. With both, it is updated in place.
-struct Position {
-  int64_t operand;  // or -1
-  int64_t result;   // or -1
-
-  std::span<std::byte> In(const Execution& execution, int64_t leaf = 0) const {
-    if (result < 0) return operand < 0 ? std::span<std::byte>() : execution.Operand(operand + leaf);
-    const std::span<std::byte> buffer = execution.Result(result + leaf);
-    if (operand >= 0 && execution.Operand(operand + leaf).data() != buffer.data()) {
-      throw std::runtime_error("Malformed call: a result does not lie where its operand does");
-    }
-    return buffer;
-  }
-};
-
 // Each leaf's size follows, and whether it is decayed.
 struct Plan {
-  int64_t nbytes;  // of the parameters, for `explain`
-  int64_t blocks;
-  int64_t gradient, gradient_wire, parameter, parameter_wire, moment;
-  Position gradients, parameters, factors, ratios, sums, reduced, kept, mu, nu, master;
+  BucketPlan bucket;
+  BucketRoles operands, results;
 };
 
 Element AsElement(int64_t number) { return static_cast<Element>(number); }
@@ -34,25 +17,35 @@ Element AsElement(int64_t number) { return static_cast<Element>(number); }
 
 void ExecuteOptimizer(const Site& site, const Execution& execution) {
   const Plan& plan = site.PlanAs<Plan>();
+  // A buffer that is both an operand and a result is updated in place.
+  const auto find = [&](int64_t BucketRoles::* role, int64_t leaf = 0) {
+    const int64_t operand = plan.operands.*role, result = plan.results.*role;
+    if (result < 0) return operand < 0 ? std::span<std::byte>() : execution.Operand(operand + leaf);
+    const std::span<std::byte> buffer = execution.Result(result + leaf);
+    Require(operand < 0 || execution.Operand(operand + leaf).data() == buffer.data(),
+            "a result does not lie where its operand does");
+    return buffer;
+  };
+  const BucketPlan& bucket = plan.bucket;
   BucketLaunch launch(
       site.group(),
-      {AsElement(plan.gradient), AsElement(plan.gradient_wire), AsElement(plan.parameter),
-       AsElement(plan.parameter_wire), AsElement(plan.moment)},
-      /*scatters=*/plan.gradients.operand >= 0, /*gathers=*/plan.parameters.result >= 0);
-  const auto leaves = site.plan().subspan(sizeof(Plan) / sizeof(int64_t));
+      {AsElement(bucket.gradient), AsElement(bucket.gradient_wire), AsElement(bucket.parameter),
+       AsElement(bucket.parameter_wire), AsElement(bucket.moment)},
+      /*scatters=*/plan.operands.gradients >= 0, /*gathers=*/plan.results.parameters >= 0);
+  const auto leaves = site.own_plan().subspan(sizeof(Plan) / sizeof(int64_t));
   for (size_t leaf = 0; leaf < leaves.size() / 2; ++leaf) {
-    launch.AddLeaf(leaves[2 * leaf], leaves[2 * leaf + 1], plan.gradients.In(execution, leaf),
-                   plan.parameters.In(execution, leaf));
+    launch.AddLeaf(leaves[2 * leaf], leaves[2 * leaf + 1], find(&BucketRoles::gradients, leaf),
+                   find(&BucketRoles::parameters, leaf));
   }
-  launch.Launch(site.device(), execution.stream, site.attributes().kernel, plan.blocks,
-                {.factors = plan.factors.In(execution),
-                 .ratios = plan.ratios.In(execution),
-                 .sums = plan.sums.In(execution),
-                 .reduced = plan.reduced.In(execution),
-                 .kept = plan.kept.In(execution),
-                 .mu = plan.mu.In(execution),
-                 .nu = plan.nu.In(execution),
-                 .master = plan.master.In(execution)});
+  launch.Launch(site.device(), execution.stream, site.kernel().code, bucket.blocks,
+                {.factors = find(&BucketRoles::factors),
+                 .ratios = find(&BucketRoles::ratios),
+                 .sums = find(&BucketRoles::sums),
+                 .reduced = find(&BucketRoles::reduced),
+                 .kept = find(&BucketRoles::kept),
+                 .mu = find(&BucketRoles::mu),
+                 .nu = find(&BucketRoles::nu),
+                 .master = find(&BucketRoles::master)});
 }
 
 }  // namespace jra

@@ -2,6 +2,8 @@
 
 #include <stdexcept>
 
+#include "kernels/symmetric/arguments.h"
+
 namespace jra {
 namespace {
 
@@ -15,12 +17,15 @@ std::span<std::byte> BytesOf(const ffi::AnyBuffer& buffer) {
 
 const PlanHead& ReadPlanHead(const Attributes& attributes) {
   const Integers plan = attributes.plan;
-  if (plan.size() * sizeof(int64_t) < sizeof(PlanHead) || plan[0] != kCallFormat) {
+  if (plan.size() * sizeof(int64_t) < sizeof(PlanHead) + sizeof(CommonPlan) ||
+      plan[0] != CatalogueHash()) {
     throw std::runtime_error(
         "This program was compiled with another version of jax_rocm_ar. Compile or export it "
         "again.");
   }
-  return *reinterpret_cast<const PlanHead*>(plan.begin());
+  const auto& head = *reinterpret_cast<const PlanHead*>(plan.begin());
+  Require(static_cast<size_t>(head.kernel) < Catalogue().size(), "its kernel is unknown");
+  return head;
 }
 
 Site::Site(int32_t ordinal, const Attributes& attributes)
@@ -30,6 +35,22 @@ Site::Site(int32_t ordinal, const Attributes& attributes)
       group_(Runtime::Instance().GroupOf(device_,
                                          {attributes.groups.begin(), attributes.groups.end()})) {
   group_.signature = head_.signature;
+}
+
+Awaits Site::awaits() const {
+  const Family family = kernel().family;
+  if (family != Family::kPut && family != Family::kGet && family != Family::kTable) {
+    return Awaits::kSameCall;
+  }
+  const auto signalling = static_cast<Signalling>(PlanAs<SymmetricPlan>().signalling);
+  return signalling == Signalling::kAwait ? Awaits::kSignal : Awaits::kNothing;
+}
+
+Reduction Site::reduction() const {
+  const CommonPlan& plan = common();
+  return {static_cast<Combiner>(plan.combiner),
+          {static_cast<uint64_t>(plan.flip), static_cast<uint64_t>(plan.flip_if_negative),
+           static_cast<uint64_t>(plan.infinity)}};
 }
 
 std::span<std::byte> Execution::Operand(size_t index) const {

@@ -4,30 +4,12 @@
 #include <span>
 
 #include "ffi/attributes.h"
-#include "kernels/arguments.h"
+#include "kernels/plans.h"
+#include "runtime/grids.h"
 #include "runtime/runtime.h"
 #include "xla/ffi/api/ffi.h"
 
 namespace jra {
-
-// Changes whenever the attributes' meaning does, so that an old compiled program is refused.
-inline constexpr int64_t kCallFormat = 2;
-
-enum class Family : int64_t { kCollective, kSymmetric, kOptimizer };
-
-// How every plan begins. The rest belongs to the family.
-struct PlanHead {
-  int64_t format;
-  int64_t signature;
-  Family family;
-};
-
-struct PlannedReduction {
-  int64_t combiner;
-  Ordering ordering;
-
-  Reduction Read() const { return {static_cast<Combiner>(combiner), ordering}; }
-};
 
 // All that follows throws std::runtime_error.
 const PlanHead& ReadPlanHead(const Attributes& attributes);
@@ -37,21 +19,25 @@ class Site {
   Site(int32_t ordinal, const Attributes& attributes);
 
   const Attributes& attributes() const { return attributes_; }
-  Family family() const { return head_.family; }
+  const Kernel& kernel() const { return Catalogue()[head_.kernel]; }
   Device& device() const { return device_; }
   const Group& group() const { return group_; }
+  Awaits awaits() const;
   int64_t own_id() const { return Runtime::Instance().IdOf(group_.slot); }
+  int64_t nbytes() const { return head_.nbytes; }
+  const CommonPlan& common() const { return *reinterpret_cast<const CommonPlan*>(&head_ + 1); }
+  Reduction reduction() const;
 
-  // What follows the head.
-  std::span<const int64_t> plan() const {
-    return {reinterpret_cast<const int64_t*>(&head_ + 1), attributes_.plan.end()};
+  // What follows the common plan.
+  std::span<const int64_t> own_plan() const {
+    return {reinterpret_cast<const int64_t*>(&common() + 1), attributes_.plan.end()};
   }
 
   // Its beginning, as a struct of int64_t.
   template <typename Plan>
   const Plan& PlanAs() const {
-    if (plan().size_bytes() < sizeof(Plan)) throw std::runtime_error("Malformed call: its plan");
-    return *reinterpret_cast<const Plan*>(plan().data());
+    Require(own_plan().size_bytes() >= sizeof(Plan), "its plan is too short");
+    return *reinterpret_cast<const Plan*>(own_plan().data());
   }
 
  private:
@@ -71,12 +57,9 @@ struct Execution {
   std::span<std::byte> Result(size_t index) const;
 };
 
-// Each family has a file of its own.
 void ExecuteCollective(const Site& site, const Execution& execution);
+void ExecuteNorm(const Site& site, const Execution& execution);
 void ExecuteSymmetric(const Site& site, const Execution& execution);
 void ExecuteOptimizer(const Site& site, const Execution& execution);
-
-// The other families' kernels all wait for the same call on their peers.
-Awaits AwaitedBySymmetric(const Site& site);
 
 }  // namespace jra

@@ -5,38 +5,26 @@
 namespace jra {
 namespace {
 
-struct Plan {
-  int64_t bytes;  // that one rank moves or gives
-  int64_t fingerprint;
-  int64_t buffer_bytes;
-  int64_t row_bytes;
-  int64_t signals;
-  int64_t max_blocks;
-  int64_t poison;
-  int64_t has_peer;
-  int64_t signalling;
-  int64_t until;
-  int64_t offset;
-  int64_t output_run_bytes;
-  int64_t is_whole_group;
-  PlannedReduction reduction;
-};
-
 // The first operand and the first result are the token that keeps the calls in order.
-enum Operands { kTicket = 1, kPeer, kRow, kSignal, kValue, kArray };
+enum Operands { kBufferId = 1, kPeer, kRow, kSignal, kValue, kArray };
 constexpr size_t kResult = 1;
 
-const std::byte* Sized(std::span<std::byte> buffer, size_t bytes) {
+std::byte* Sized(std::span<std::byte> buffer, size_t bytes) {
   Require(buffer.size() == bytes, "an operand or result has the wrong size");
   return buffer.data();
 }
 
-TransferArguments Transfer(const Site& site, const Plan& plan, const Registered& buffer,
-                           const Execution& execution, std::span<std::byte> array) {
+TransferArguments Transfer(const Site& site, const SymmetricPlan& plan, const Registered& buffer,
+                           const Execution& execution) {
+  std::span<std::byte> array;
+  if (site.nbytes()) {
+    const bool puts = site.kernel().family == Family::kPut;
+    array = puts ? execution.Operand(kArray) : execution.Result(kResult);
+  }
   const auto scalar = [&](size_t index) {
     return Sized(execution.Operand(index), sizeof(int32_t));
   };
-  Sized(array, plan.bytes);
+  Sized(array, site.nbytes());
   return {.group = site.group(),
           .buffer = buffer,
           .peer = plan.has_peer ? scalar(kPeer) : nullptr,
@@ -44,65 +32,51 @@ TransferArguments Transfer(const Site& site, const Plan& plan, const Registered&
           .signal = scalar(kSignal),
           .value = scalar(kValue),
           .array = array.data(),
-          .bytes = static_cast<uint32_t>(plan.bytes),
+          .bytes = static_cast<uint32_t>(site.nbytes()),
           .row_bytes = static_cast<uint32_t>(plan.row_bytes),
-          .last_row = static_cast<uint32_t>((plan.buffer_bytes - plan.bytes) / plan.row_bytes),
+          .last_row = static_cast<uint32_t>((plan.buffer_bytes - site.nbytes()) / plan.row_bytes),
           .signals = static_cast<uint32_t>(plan.signals),
           .signalling = static_cast<Signalling>(plan.signalling),
           .until = static_cast<Until>(plan.until),
-          .poison = static_cast<uint64_t>(plan.poison)};
+          .poison = static_cast<uint64_t>(site.common().poison)};
 }
 
 }  // namespace
 
-Awaits AwaitedBySymmetric(const Site& site) {
-  if (static_cast<Signalling>(site.PlanAs<Plan>().signalling) == Signalling::kAwait) {
-    return Awaits::kSignal;
-  }
-  const std::string_view kernel = site.attributes().kernel;
-  const bool is_one_sided = kernel == "put" || kernel == "get" || kernel == "table";
-  return is_one_sided ? Awaits::kNothing : Awaits::kSameCall;
-}
-
 void ExecuteSymmetric(const Site& site, const Execution& execution) {
-  const Plan& plan = site.PlanAs<Plan>();
-  Require(plan.row_bytes > 0 && plan.bytes >= 0 && plan.offset >= 0 &&
-              plan.offset + plan.bytes <= plan.buffer_bytes,
+  const SymmetricPlan& plan = site.PlanAs<SymmetricPlan>();
+  Require(plan.row_bytes > 0 && site.nbytes() >= 0 && plan.offset >= 0 &&
+              plan.offset + site.nbytes() <= plan.buffer_bytes,
           "its rows lie outside the buffer");
   const Registered buffer = RegisteredFor(
-      site.group(), Sized(execution.Operand(kTicket), sizeof(Ticket)), plan.fingerprint);
-  const std::string_view kernel = site.attributes().kernel;
-  const Device& device = site.device();
-  const std::span<std::byte> none;
-
-  if (kernel == "put") {
-    const auto array = plan.bytes ? execution.Operand(kArray) : none;
-    LaunchPut(device, execution.stream, Transfer(site, plan, buffer, execution, array),
-              plan.max_blocks);
-  } else if (kernel == "get") {
-    const auto array = plan.bytes ? execution.Result(kResult) : none;
-    LaunchGet(device, execution.stream, Transfer(site, plan, buffer, execution, array),
-              plan.max_blocks);
-  } else if (kernel == "barrier") {
-    LaunchControl(device, execution.stream, {site.group(), buffer});
-  } else if (kernel == "table") {
-    const auto table = execution.Result(kResult);
-    Sized(table, sizeof(Table));
-    LaunchControl(device, execution.stream,
-                  {site.group(), buffer, static_cast<uint32_t>(plan.buffer_bytes),
-                   static_cast<uint32_t>(plan.signals), reinterpret_cast<Table*>(table.data())});
-  } else {
-    LaunchPull(device, execution.stream, site.group(),
-               {.algorithm = kernel,
-                .buffer = buffer,
-                .offset = static_cast<uint32_t>(plan.offset),
-                .bytes = static_cast<uint32_t>(plan.bytes),
-                .output = {execution.Result(kResult), static_cast<size_t>(plan.output_run_bytes)},
-                .max_blocks = static_cast<uint32_t>(plan.max_blocks),
-                .is_whole_group = plan.is_whole_group != 0,
-                .reduction = plan.reduction.Read(),
-                .poison = static_cast<uint64_t>(plan.poison)});
+      site.group(), Sized(execution.Operand(kBufferId), sizeof(BufferId)), plan.fingerprint);
+  const Kernel& kernel = site.kernel();
+  const CommonPlan& common = site.common();
+  if (kernel.family == Family::kPut || kernel.family == Family::kGet) {
+    return LaunchTransfer(site.device(), execution.stream, kernel.code,
+                          Transfer(site, plan, buffer, execution), common.max_blocks);
   }
+  if (kernel.family == Family::kDirectRead) {
+    Require(plan.is_whole_group || kernel.algorithm != "two_shot_bulk", "its group is too small");
+    return LaunchDirectRead(
+        site.device(), execution.stream, site.group(),
+        {.code = kernel.code,
+         .buffer = buffer,
+         .offset = static_cast<uint32_t>(plan.offset),
+         .bytes = static_cast<uint32_t>(site.nbytes()),
+         .output = {execution.Result(kResult), static_cast<size_t>(common.output_run_bytes)},
+         .max_blocks = static_cast<uint32_t>(common.max_blocks),
+         .is_whole_group = plan.is_whole_group != 0,
+         .reduction = site.reduction(),
+         .poison = static_cast<uint64_t>(common.poison)});
+  }
+  TableArguments arguments = {site.group(), buffer, static_cast<uint32_t>(plan.buffer_bytes),
+                              static_cast<uint32_t>(plan.signals)};
+  if (kernel.family == Family::kTable) {
+    arguments.table = reinterpret_cast<Table*>(Sized(execution.Result(kResult), sizeof(Table)));
+  }
+  platform::Launch(site.device().hardware(), execution.stream, kernel.code.for_any, 1,
+                   platform::kWaveSize, &arguments);
 }
 
 }  // namespace jra

@@ -7,7 +7,7 @@
 #define JRA_LAMBDA __attribute__((always_inline))
 #define JRA_SHARED __shared__
 #define JRA_UNROLL _Pragma("unroll")
-// A vectorised loop over the bytes of a ragged word would spill.
+// A vectorised loop over the bytes of a unaligned word would spill.
 #define JRA_NO_UNROLL _Pragma("clang loop unroll(disable) vectorize(disable) interleave(disable)")
 
 namespace jra::platform {

@@ -49,20 +49,22 @@ JRA_DEVICE void CopyBytes(void* to, const void* from) {
   }
 }
 
+enum class Intent { kRead, kWrite };
+
 // Most lines lie in another core's cache, and the loops have too few of them in flight by
 // themselves.
-template <typename T, bool kForWriting>
+template <typename T, Intent kIntent>
 JRA_DEVICE void FetchAhead(const std::byte* address) {
   constexpr uintptr_t kDistance = 1024, kLine = 64;
   for (uintptr_t line = 0; line < sizeof(T) / kLine; ++line) {
     const uintptr_t ahead = reinterpret_cast<uintptr_t>(address) + kDistance + line * kLine;
-    __builtin_prefetch(reinterpret_cast<const void*>(ahead), kForWriting);
+    __builtin_prefetch(reinterpret_cast<const void*>(ahead), kIntent == Intent::kWrite);
   }
 }
 
 template <typename T>
 JRA_DEVICE T LoadData(const std::byte* address) {
-  FetchAhead<T, false>(address);
+  FetchAhead<T, Intent::kRead>(address);
   T value;
   CopyBytes<sizeof(T)>(&value, address);
   return value;
@@ -70,7 +72,7 @@ JRA_DEVICE T LoadData(const std::byte* address) {
 
 template <typename T>
 JRA_DEVICE void StoreData(std::byte* address, const T& value) {
-  FetchAhead<T, true>(address);
+  FetchAhead<T, Intent::kWrite>(address);
   CopyBytes<sizeof(T)>(address, &value);
 }
 

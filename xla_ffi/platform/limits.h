@@ -11,6 +11,8 @@
 
 namespace jra::platform {
 
+inline constexpr uint32_t kMaxGpuBlocks = 64;
+
 #if defined(JRA_PLATFORM_HOST)
 inline constexpr bool kIsGpu = false;
 inline constexpr uint32_t kMaxBlocks = 1;
@@ -22,7 +24,7 @@ inline constexpr uint32_t kBulkRegionBytes = 64 << 10;
 inline constexpr bool kTradesBulkRegions = true;
 #elif defined(JRA_PLATFORM_HIP) || defined(JRA_PLATFORM_CUDA)
 inline constexpr bool kIsGpu = true;
-inline constexpr uint32_t kMaxBlocks = 64;
+inline constexpr uint32_t kMaxBlocks = kMaxGpuBlocks;
 inline constexpr uint32_t kMaxThreads = 512;
 #if defined(JRA_PLATFORM_HIP)
 inline constexpr uint32_t kWaveSize = 64;

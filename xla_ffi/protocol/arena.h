@@ -11,7 +11,7 @@
 namespace jra {
 
 inline constexpr uint32_t kPacketPairs = 1536;  // in a bank; each is 16 bytes, half of them data
-inline constexpr uint32_t kPulledRoundBytes = 32 << 10;  // of a bulk region
+inline constexpr uint32_t kPullRoundBytes = 32 << 10;  // of a bulk region
 
 // The top bit keeps an epoch apart from zeroed memory.
 inline constexpr uint32_t kFirstEpoch = 0x80000000;
@@ -57,14 +57,14 @@ struct alignas(256) Control {
   DirectoryEntry directory[kMaxBuffers];
 };
 
-// In `patience`, the lowest bits of the ticks. The watchdog keeps changing them; 0 if there is
+// In `timeout`, the lowest bits of the ticks. The watchdog keeps changing them; 0 if there is
 // none.
 inline constexpr uint32_t kBeatMask = 0xff00;
 
 // Host memory, so that the host reads and writes it while kernels run. Only slow paths touch it.
 struct HostPage {
   uint64_t fault;     // the first Fault that this device met
-  uint64_t patience;  // ticks << 8 | the FaultKind to report when they have passed
+  uint64_t timeout;   // ticks << 8 | the FaultKind to report when they have passed
   uint64_t departed;  // a bit for each slot that will send no more
   uint64_t dead;      // those of them that may not have finished their part
   uint32_t peer_signatures[kMaxSlots];  // of the other call, after a mismatch

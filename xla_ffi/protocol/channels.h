@@ -6,22 +6,33 @@
 
 namespace jra {
 
-// The calls that a kernel is compiled for. The usual group sizes with whole, aligned words get code
-// with no conditions in it.
+// Whether the host has checked that every word is whole, aligned and inside one run.
+enum class Words { kAligned, kAny };
+
+// What a round's headers carry besides the signature.
+enum class Fence { kNone, kAcquire, kReleaseAndAcquire };
+
+enum class Awaited { kPeer, kTeam };
+
+// A kernel's variants: the calls that each is compiled for. The usual group sizes with whole,
+// aligned words get code with no conditions in it.
 template <uint32_t kRanks>
 struct Exactly {
   static constexpr uint32_t kPeers = kRanks - 1;
-  static constexpr bool kRagged = false;
+  static constexpr Words kWords = Words::kAligned;
   static JRA_DEVICE uint32_t PeerCount(const Group&) { return kPeers; }
 };
 
 struct AnyCall {
   static constexpr uint32_t kPeers = kMaxPeers;
-  static constexpr bool kRagged = true;
+  static constexpr Words kWords = Words::kAny;
   static JRA_DEVICE uint32_t PeerCount(const Group& group) {
     return platform::Reread(group).size - 1;
   }
 };
+
+template <typename Variant>
+inline constexpr bool kIsAligned = Variant::kWords == Words::kAligned;
 
 // Sets of peers, for ForEachPeer.
 struct AllPeers {
@@ -34,11 +45,11 @@ struct OnePeer {
 };
 
 // Unrolled, so that arrays that are indexed by peer stay in registers.
-template <typename Fit, typename Peers, typename Visit>
+template <typename Variant, typename Peers, typename Visit>
 JRA_DEVICE void ForEachPeer(const Group& group, Peers peers, Visit visit) {
-  const uint32_t count = Fit::PeerCount(group);
+  const uint32_t count = Variant::PeerCount(group);
   JRA_UNROLL
-  for (uint32_t peer = 0; peer < Fit::kPeers; ++peer) {
+  for (uint32_t peer = 0; peer < Variant::kPeers; ++peer) {
     if (peer < count && peers.Has(peer)) visit(peer);
   }
 }
@@ -64,14 +75,14 @@ JRA_DEVICE uint32_t PacketOffset(uint32_t index) {
   return uint32_t{offsetof(Bank, packets)} + platform::PacketPairOffset(index);
 }
 
-template <typename Fit>
+template <typename Variant>
 class Channels {
  public:
   // Only starts loads, so that they overlap with the kernel's first loads of its input.
   JRA_DEVICE explicit Channels(const Group& group) : group_(group) {
     BlockState& state = group.control->blocks[platform::BlockIndex()];
     JRA_UNROLL
-    for (uint32_t peer = 0; peer < Fit::kPeers; ++peer) {
+    for (uint32_t peer = 0; peer < Variant::kPeers; ++peer) {
       epochs_[peer] = platform::LoadFlag(&state.epochs[group.slots[peer]]);
     }
     failed_ = static_cast<uint32_t>(platform::LoadFlag(&group.control->abort));
@@ -83,29 +94,28 @@ class Channels {
   // A thread that has failed must send nothing: its epochs may be out of step.
   JRA_DEVICE bool failed() const { return failed_ != 0; }
 
-  // Sends every peer this round's header, and waits for theirs. With kPublishing, the headers also
-  // carry the release of the data before them, and with kAcquiring the acquire.
-  template <bool kPublishing, bool kAcquiring = kPublishing>
+  // Sends every peer this round's header, and waits for theirs.
+  template <Fence kFence>
   JRA_DEVICE void ExchangeHeaders() {
     const Group& group = this->group();
     if constexpr (platform::kIsGpu) {
       const uint32_t peer = TendedPeer();
-      if (peer >= Fit::PeerCount(group) || !MaySend()) return;
-      SendHeader<kPublishing>(group, peer);
-      AwaitHeader<kAcquiring>(group, peer);
+      if (peer >= Variant::PeerCount(group) || !MaySend()) return;
+      SendHeader<kFence>(group, peer);
+      AwaitHeader<kFence>(group, peer);
     } else {
       if (!MaySend()) return;
-      ForEachPeer<Fit>(group, AllPeers{},
-                       [&](uint32_t peer) JRA_LAMBDA { SendHeader<kPublishing>(group, peer); });
-      ForEachPeer<Fit>(group, AllPeers{},
-                       [&](uint32_t peer) JRA_LAMBDA { AwaitHeader<kAcquiring>(group, peer); });
+      ForEachPeer<Variant>(group, AllPeers{},
+                           [&](uint32_t peer) JRA_LAMBDA { SendHeader<kFence>(group, peer); });
+      ForEachPeer<Variant>(group, AllPeers{},
+                           [&](uint32_t peer) JRA_LAMBDA { AwaitHeader<kFence>(group, peer); });
     }
   }
 
   // Called after each poll that found `peer`'s data missing. False means that this thread failed.
-  template <bool kForPeer = true>
+  template <Awaited kAwaited = Awaited::kPeer>
   JRA_DEVICE bool KeepWaiting(Wait& wait, uint32_t peer = kNoPeer) {
-    if (JRA_RARELY(platform::Backoff(++wait.polls))) LookForFaults<kForPeer>(wait, peer);
+    if (JRA_RARELY(platform::Backoff(++wait.polls))) LookForFaults<kAwaited>(wait, peer);
     return !failed();
   }
 
@@ -127,12 +137,13 @@ class Channels {
     if (JRA_RARELY(!Agree())) return false;
     uint32_t latest = 0;
     JRA_UNROLL
-    for (uint32_t peer = 0; peer < Fit::kPeers; ++peer) {
+    for (uint32_t peer = 0; peer < Variant::kPeers; ++peer) {
       latest = epochs_[peer] > latest ? epochs_[peer] : latest;
     }
     if (JRA_RARELY(latest >= kLastEpoch - 1)) ErasePackets();
     JRA_UNROLL
-    for (uint32_t peer = 0; peer < Fit::kPeers; ++peer) epochs_[peer] = NextEpoch(epochs_[peer]);
+    for (uint32_t peer = 0; peer < Variant::kPeers; ++peer)
+      epochs_[peer] = NextEpoch(epochs_[peer]);
     return true;
   }
 
@@ -155,9 +166,9 @@ class Channels {
   template <typename Visit>
   static JRA_DEVICE void ForEachTendedPeer(const Group& group, Visit visit) {
     if constexpr (platform::kIsGpu) {
-      if (TendedPeer() < Fit::PeerCount(group)) visit(TendedPeer());
+      if (TendedPeer() < Variant::PeerCount(group)) visit(TendedPeer());
     } else {
-      ForEachPeer<Fit>(group, AllPeers{}, visit);
+      ForEachPeer<Variant>(group, AllPeers{}, visit);
     }
   }
 
@@ -167,22 +178,24 @@ class Channels {
     peer = platform::Recompute(peer);
     uint32_t epoch = 0;
     JRA_UNROLL
-    for (uint32_t other = 0; other < Fit::kPeers; ++other) {
-      epoch |= Fit::kPeers == 1 || other == peer ? epochs_[other] : 0;
+    for (uint32_t other = 0; other < Variant::kPeers; ++other) {
+      epoch |= Variant::kPeers == 1 || other == peer ? epochs_[other] : 0;
     }
     return epoch;
   }
 
-  template <bool kPublishing>
+  template <Fence kFence>
   JRA_DEVICE void SendHeader(const Group& group, uint32_t peer) const {
     const uint32_t epoch = EpochOfAny(peer);
     auto* flag = reinterpret_cast<uint64_t*>(Outbox(group, peer, epoch, offsetof(Bank, header)));
     const uint64_t header = uint64_t{epoch} << 32 | group.signature;
-    kPublishing ? platform::StorePublishingFlag(flag, header) : platform::StoreFlag(flag, header);
+    kFence == Fence::kReleaseAndAcquire ? platform::StorePublishingFlag(flag, header)
+                                        : platform::StoreFlag(flag, header);
   }
 
-  template <bool kAcquiring>
+  template <Fence kFence>
   JRA_DEVICE void AwaitHeader(const Group& group, uint32_t peer) {
+    constexpr bool kAcquiring = kFence != Fence::kNone;
     const uint32_t epoch = EpochOfAny(peer);
     auto* flag = reinterpret_cast<uint64_t*>(Inbox(group, peer, epoch, offsetof(Bank, header)));
     uint64_t header;
@@ -205,15 +218,15 @@ class Channels {
     return !failed();
   }
 
-  template <bool kForPeer>
+  template <Awaited kAwaited>
   JRA_DEVICE void LookForFaults(Wait& wait, uint32_t peer) {
     const Group& group = this->group();
     peer = platform::Recompute(peer);
     failed_ |= static_cast<uint32_t>(platform::LoadFlag(&group.control->abort));
-    const uint64_t patience = platform::LoadFlag(&group.host->patience);
-    const bool departed =
-        kForPeer && platform::LoadFlag(&group.host->departed) >> group.slots[peer] & 1;
-    const uint32_t kind = wait.Look(patience, departed, peer);
+    const uint64_t timeout = platform::LoadFlag(&group.host->timeout);
+    const bool departed = kAwaited == Awaited::kPeer &&
+                          platform::LoadFlag(&group.host->departed) >> group.slots[peer] & 1;
+    const uint32_t kind = wait.Look(timeout, departed, peer);
     if (kind != 0 && !failed()) {
       Abort(group, kind, peer);
       failed_ = 1;
@@ -224,7 +237,7 @@ class Channels {
   JRA_DEVICE void ErasePackets() const {
     const Group& group = this->group();
     JRA_NO_UNROLL
-    for (uint32_t peer = 0; peer < Fit::PeerCount(group); ++peer) {
+    for (uint32_t peer = 0; peer < Variant::PeerCount(group); ++peer) {
       const uint32_t epoch = EpochOfAny(peer);
       JRA_NO_UNROLL
       for (uint32_t index = platform::ThreadIndex();
@@ -237,7 +250,7 @@ class Channels {
   }
 
   const Group& group_;
-  uint32_t epochs_[Fit::kPeers];
+  uint32_t epochs_[Variant::kPeers];
   uint32_t failed_;
   uint32_t overlapped_ = 0;
 };

@@ -1,25 +1,26 @@
 // How a kernel finds a symmetric buffer.
 //
-// A program holds no address, or a replayed graph would outlive it. It passes a ticket, which names
+// A program holds no address, or a replayed graph would outlive it. It passes an id, which names
 // an entry of the device's directory and fits only as long as that buffer lives.
 #pragma once
 
 #include <cstddef>
 #include <cstdint>
 
+#include "protocol/named.h"
 #include "protocol/sizes.h"
 
 namespace jra {
 
 inline constexpr uint32_t kMaxBuffers = 1024;
 
-struct Ticket {
+struct BufferId {
   uint32_t index;
   uint32_t serial;
 };
 
 struct DirectoryEntry {
-  uint64_t key;       // the ticket's serial << 32 | a hash of the buffer's name and type; 0 if free
+  uint64_t key;       // the id's serial << 32 | a hash of the buffer's name and type; 0 if free
   uint64_t offset;    // of the data in its pool
   uint64_t position;  // of this device in its group of the pool
   std::byte* addresses[kMaxSlots];  // of the data, on each device of that group
@@ -32,11 +33,8 @@ struct alignas(128) SignalWords {
   uint64_t awaited;  // by the owner's last wait
 };
 
-enum class Until : uint32_t {
-  kNext,  // at least that many more than the last wait was for
-  kAtLeast,
-  kEqual,
-};
+// kNext is for at least that many more than the last wait was for.
+JRA_NAMED_ENUM(Until, kNext, kAtLeast, kEqual);
 
 // A pool begins with two halves for each block, where it leaves its part of a two-shot sum.
 inline constexpr uint32_t kScratchHalfBytes = 64 << 10;

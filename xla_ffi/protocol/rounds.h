@@ -16,7 +16,7 @@ struct Packets {
   using Word = jra::Word<8>;
   static constexpr uint32_t kCapacity = kPacketPairs;
   static constexpr bool kPolled = true;
-  static constexpr bool kPulled = false;
+  static constexpr bool kPulls = false;
   using Ahead = Packets;
 
   static JRA_DEVICE void Store(const Group& group, uint32_t peer, uint32_t epoch, uint32_t index,
@@ -26,26 +26,26 @@ struct Packets {
                            {flag | word.lanes[0], flag | word.lanes[1]});
   }
 
-  template <typename Fit>
-  static JRA_DEVICE bool AwaitPeers(Channels<Fit>& channels) {
-    channels.template ExchangeHeaders</*kPublishing=*/false>();
+  template <typename Variant>
+  static JRA_DEVICE bool AwaitPeers(Channels<Variant>& channels) {
+    channels.template ExchangeHeaders<Fence::kNone>();
     return !channels.failed();
   }
 
-  template <typename Fit, typename Peers>
-  static JRA_DEVICE void Load(Channels<Fit>& channels, const Group& group, Peers peers,
-                              uint32_t index, Word (&words)[Fit::kPeers]) {
+  template <typename Variant, typename Peers>
+  static JRA_DEVICE void Load(Channels<Variant>& channels, const Group& group, Peers peers,
+                              uint32_t index, Word (&words)[Variant::kPeers]) {
     Wait wait;
     uint32_t missing;
     do {
       // All loads start before the first is looked at.
-      platform::PacketPair packets[Fit::kPeers];
-      ForEachPeer<Fit>(group, peers, [&](uint32_t peer) JRA_LAMBDA {
+      platform::PacketPair packets[Variant::kPeers];
+      ForEachPeer<Variant>(group, peers, [&](uint32_t peer) JRA_LAMBDA {
         packets[peer] =
             platform::LoadPackets(Inbox(group, peer, channels.epoch(peer), PacketOffset(index)));
       });
       missing = kNoPeer;
-      ForEachPeer<Fit>(group, peers, [&](uint32_t peer) JRA_LAMBDA {
+      ForEachPeer<Variant>(group, peers, [&](uint32_t peer) JRA_LAMBDA {
         const auto [first, second] = packets[peer];
         const uint32_t epoch = channels.epoch(peer);
         const uint32_t stale = (uint32_t(first >> 32) ^ epoch) | (uint32_t(second >> 32) ^ epoch);
@@ -72,18 +72,18 @@ struct RawWords {
     platform::StoreData(Places::To(group, peer, epoch, index), word);
   }
 
-  template <typename Fit>
-  static JRA_DEVICE bool AwaitPeers(Channels<Fit>& channels) {
+  template <typename Variant>
+  static JRA_DEVICE bool AwaitPeers(Channels<Variant>& channels) {
     platform::ReleaseWrites();
     channels.Agree();  // If any thread has kept its data back, no header may vouch for it.
-    channels.template ExchangeHeaders</*kPublishing=*/true>();
+    channels.template ExchangeHeaders<Fence::kReleaseAndAcquire>();
     return channels.Agree();
   }
 
-  template <typename Fit, typename Peers>
-  static JRA_DEVICE void Load(Channels<Fit>& channels, const Group& group, Peers peers,
-                              uint32_t index, Word (&words)[Fit::kPeers]) {
-    ForEachPeer<Fit>(group, peers, [&](uint32_t peer) JRA_LAMBDA {
+  template <typename Variant, typename Peers>
+  static JRA_DEVICE void Load(Channels<Variant>& channels, const Group& group, Peers peers,
+                              uint32_t index, Word (&words)[Variant::kPeers]) {
+    ForEachPeer<Variant>(group, peers, [&](uint32_t peer) JRA_LAMBDA {
       words[peer] =
           platform::LoadData<Word>(Places::From(group, peer, channels.epoch(peer), index));
     });
@@ -92,7 +92,7 @@ struct RawWords {
 
 struct Bulk : RawWords<Bulk> {
   static constexpr uint32_t kCapacity = platform::kBulkRegionBytes / Word::kBytes;
-  static constexpr bool kPulled = false;
+  static constexpr bool kPulls = false;
   using Ahead = Bulk;
 
   // A pair that trades regions uses only those of bank 0, and each writes to the one that it read
@@ -110,41 +110,39 @@ struct Bulk : RawWords<Bulk> {
   }
 };
 
-template <typename Transport, typename Fit>
+template <typename Transport, typename Variant>
 class Round {
  public:
   using Word = typename Transport::Word;
 
-  JRA_DEVICE explicit Round(Channels<Fit>& channels)
+  JRA_DEVICE explicit Round(Channels<Variant>& channels)
       : channels_(channels), group_(channels.group()) {}
 
   JRA_DEVICE const Group& group() const { return group_; }
 
   // Sends each of `peers` the word `word_for(peer)`.
-  template <bool kAhead = false, typename Peers, typename WordFor>
+  template <typename Peers, typename WordFor>
   JRA_DEVICE void Send(Peers peers, uint32_t index, WordFor word_for) {
     if (channels_.failed()) return;
-    ForEachPeer<Fit>(group_, peers, [&](uint32_t peer) JRA_LAMBDA {
-      const uint32_t epoch = channels_.epoch(peer);
-      if constexpr (kAhead) {
-        Transport::Ahead::Store(group_, peer, NextEpoch(epoch), index, word_for(peer));
-      } else {
-        Transport::Store(group_, peer, epoch, index, word_for(peer));
-      }
+    ForEachPeer<Variant>(group_, peers, [&](uint32_t peer) JRA_LAMBDA {
+      Transport::Store(group_, peer, channels_.epoch(peer), index, word_for(peer));
     });
   }
 
   JRA_DEVICE void SendAhead(uint32_t index, const Word& word) {
-    Send<true>(AllPeers{}, index, [&](uint32_t) JRA_LAMBDA -> const Word& { return word; });
+    if (channels_.failed()) return;
+    ForEachPeer<Variant>(group_, AllPeers{}, [&](uint32_t peer) JRA_LAMBDA {
+      Transport::Ahead::Store(group_, peer, NextEpoch(channels_.epoch(peer)), index, word);
+    });
   }
 
   template <typename Peers>
-  JRA_DEVICE void Receive(Peers peers, uint32_t index, Word (&words)[Fit::kPeers]) {
+  JRA_DEVICE void Receive(Peers peers, uint32_t index, Word (&words)[Variant::kPeers]) {
     Transport::Load(channels_, group_, peers, index, words);
   }
 
  private:
-  Channels<Fit>& channels_;
+  Channels<Variant>& channels_;
   const Group& group_;
 };
 

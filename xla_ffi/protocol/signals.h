@@ -48,7 +48,7 @@ class SignalStore {
 // group ends the wait. One that has only left may have finished its part, so all of those must.
 JRA_DEVICE bool GivesUpOn(uint32_t anyone, const Group& group, Wait& wait) {
   if (platform::LoadFlag(&group.control->abort)) return true;
-  const uint64_t patience = platform::LoadFlag(&group.host->patience);
+  const uint64_t timeout = platform::LoadFlag(&group.host->timeout);
   const uint64_t dead = platform::LoadFlag(&group.host->dead);
   const uint64_t departed = platform::LoadFlag(&group.host->departed);
   uint32_t slot = group.slot, rank = anyone, left = 0;
@@ -59,7 +59,7 @@ JRA_DEVICE bool GivesUpOn(uint32_t anyone, const Group& group, Wait& wait) {
       slot = group.slots[peer], rank = RankOf(group, peer);
     }
   }
-  const uint32_t kind = wait.Look(patience, rank != anyone, rank);
+  const uint32_t kind = wait.Look(timeout, rank != anyone, rank);
   if (kind) AbortFor(group, kind, slot, rank);
   return kind != 0;
 }

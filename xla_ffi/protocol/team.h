@@ -19,8 +19,8 @@ class Team {
 
   // Thread d swaps `pair` for that of the block whose index is this one's XOR d. So a channel joins
   // the same two blocks in teams of every size. At most once in a kernel.
-  template <typename Fit>
-  JRA_DEVICE platform::FloatPair Swap(Channels<Fit>& channels, platform::FloatPair pair) const {
+  template <typename Variant>
+  JRA_DEVICE platform::FloatPair Swap(Channels<Variant>& channels, platform::FloatPair pair) const {
     const Group& group = channels.group();
     const uint32_t distance = platform::ThreadIndex();
     const uint32_t epoch = rounds_ | kFirstEpoch;
@@ -38,7 +38,7 @@ class Team {
       low = platform::LoadFlag(inbox);
       high = platform::LoadFlag(inbox + 1);
     } while ((low >> 32 != epoch || high >> 32 != epoch) &&
-             channels.template KeepWaiting</*kForPeer=*/false>(wait));
+             channels.template KeepWaiting<Awaited::kTeam>(wait));
     return {platform::BitCast<float>(static_cast<uint32_t>(low)),
             platform::BitCast<float>(static_cast<uint32_t>(high))};
   }

@@ -33,12 +33,12 @@ struct Wait {
   uint64_t start = 0;
 
   // The kind of fault with which to give up on `peer`, or 0.
-  JRA_DEVICE uint32_t Look(uint64_t patience, bool departed, uint32_t peer) {
+  JRA_DEVICE uint32_t Look(uint64_t timeout, bool departed, uint32_t peer) {
     const uint64_t now = platform::Clock();
     start = start ? start : now;
-    const bool late = static_cast<int64_t>(now - start) > static_cast<int64_t>(patience >> 8);
+    const bool late = static_cast<int64_t>(now - start) > static_cast<int64_t>(timeout >> 8);
     const uint32_t reason = departed ? static_cast<uint32_t>(FaultKind::kDeparted)
-                            : late   ? patience & (kBeatMask | 0xff)
+                            : late   ? timeout & (kBeatMask | 0xff)
                                      : 0;
     const uint32_t earlier = verdict;
     verdict = reason ? peer << 16 | reason : 0;

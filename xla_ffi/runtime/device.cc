@@ -4,8 +4,7 @@
 #include <bit>
 #include <stdexcept>
 
-#include "kernels/registry.h"
-#include "kernels/symmetric_arguments.h"
+#include "kernels/catalogue.h"
 
 namespace jra {
 namespace {
@@ -25,15 +24,12 @@ Device::Device(int hardware, uint32_t slot, uint32_t slots)
       arena_(platform::AllocateShareable(hardware, ArenaBytes(slots))),
       page_(platform::AllocateHostVisible(hardware, sizeof(HostPage))) {
   Attach(slot, arena_.memory.get());
-  for (const Kernel& kernel : Kernels()) {
-    for (const Variants& variants : {kernel.packets, kernel.bulk}) {
-      for (const void* entry : {variants.for_2, variants.for_4, variants.for_8, variants.for_any}) {
-        platform::Preload(hardware, entry);
-      }
+  for (const Kernel& kernel : Catalogue()) {
+    const Code& code = kernel.code;
+    for (const void* entry : {code.for_2, code.for_4, code.for_8, code.for_any}) {
+      platform::Preload(hardware, entry);
     }
   }
-  for (const void* entry : SymmetricEntries()) platform::Preload(hardware, entry);
-  for (const BucketKernel& kernel : BucketKernels()) platform::Preload(hardware, kernel.entry);
   platform::Preload(hardware, WriteWordEntry());
   platform::Preload(hardware, CheckPlacementEntry());
 }
@@ -94,16 +90,16 @@ void Device::Unlist(uint32_t index) {
   platform::Copy(hardware_, stream_.get(), &Entry(index).key, &none, sizeof(none));
 }
 
-void Device::SetPatience(double seconds, FaultKind kind, uint8_t beat) {
+void Device::SetTimeout(double seconds, FaultKind kind, uint8_t beat) {
   const auto ticks = static_cast<uint64_t>(std::min(seconds * ticks_per_second_, 0x1p55));
-  std::atomic_ref(page().patience)
+  std::atomic_ref(page().timeout)
       .store((ticks & ~uint64_t{0xff}) << 8 | beat << 8 | static_cast<uint8_t>(kind));
 }
 
 bool Device::MayWaitLonger(std::chrono::duration<double> waited) const {
-  const uint64_t patience = std::atomic_ref(page().patience).load();
-  return static_cast<FaultKind>(patience & 0xff) == FaultKind::kTimeout &&
-         waited.count() * ticks_per_second_ < (patience >> 8) && !ReportedFault();
+  const uint64_t timeout = std::atomic_ref(page().timeout).load();
+  return static_cast<FaultKind>(timeout & 0xff) == FaultKind::kTimeout &&
+         waited.count() * ticks_per_second_ < (timeout >> 8) && !ReportedFault();
 }
 
 void Device::MarkDeparted(uint64_t slots, uint64_t dead_slots) {

@@ -39,7 +39,7 @@ class Device {
   void Unlist(uint32_t index);
 
   // A wait that lasts longer ends with a fault of that kind. For `beat`, see kBeatMask.
-  void SetPatience(double seconds, FaultKind kind, uint8_t beat);
+  void SetTimeout(double seconds, FaultKind kind, uint8_t beat);
   // The same bound for a wait of the host's, which also ends with a fault, Ctrl-C or shutdown().
   bool MayWaitLonger(std::chrono::duration<double> waited) const;
   void MarkDeparted(uint64_t slots, uint64_t dead_slots);

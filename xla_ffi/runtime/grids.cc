@@ -34,17 +34,14 @@ bool IsAligned(const std::byte* address, uint32_t bytes) {
   return !platform::kIsGpu || reinterpret_cast<uintptr_t>(address) % bytes == 0;
 }
 
-bool IsRagged(const Shards& shards, uint32_t ranks, uint32_t word_bytes) {
+bool IsUnaligned(const Shards& shards, uint32_t ranks, uint32_t word_bytes) {
   return !IsAligned(shards.base, word_bytes) || shards.run_bytes % word_bytes != 0 ||
          shards.shard_bytes * (shards.shard_stride ? ranks : 1) != shards.buffer_bytes;
 }
 
-const void* ChooseVariant(const Variants& variants, uint32_t ranks, bool ragged) {
-  if (ragged) return variants.for_any;
-  return ranks == 2   ? variants.for_2
-         : ranks == 4 ? variants.for_4
-         : ranks == 8 ? variants.for_8
-                      : variants.for_any;
+const void* ChooseVariant(const Code& code, uint32_t ranks, bool unaligned) {
+  if (unaligned) return code.for_any;
+  return ranks == 2 ? code.for_2 : ranks == 4 ? code.for_4 : ranks == 8 ? code.for_8 : code.for_any;
 }
 
 uint32_t BlockWords(uint32_t words, uint32_t max_blocks, uint32_t min_block_words) {

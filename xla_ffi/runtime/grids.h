@@ -4,12 +4,9 @@
 #include <algorithm>
 #include <span>
 
-#include "kernels/registry.h"
+#include "kernels/catalogue.h"
 
 namespace jra {
-
-// Kernels count bytes in 32 bits.
-inline constexpr size_t kMaxBufferBytes = size_t{1} << 31;
 
 struct Buffer {
   std::span<std::byte> bytes;
@@ -26,8 +23,8 @@ inline uint32_t RoundUp(uint32_t count, uint32_t unit) { return DivideUp(count, 
 
 Shards SplitBuffer(Buffer buffer, Split split, uint32_t ranks, uint32_t word_bytes);
 bool IsAligned(const std::byte* address, uint32_t bytes);
-bool IsRagged(const Shards& shards, uint32_t ranks, uint32_t word_bytes);
-const void* ChooseVariant(const Variants& variants, uint32_t ranks, bool ragged);
+bool IsUnaligned(const Shards& shards, uint32_t ranks, uint32_t word_bytes);
+const void* ChooseVariant(const Code& code, uint32_t ranks, bool unaligned);
 
 inline uint32_t ClampBlocks(uint32_t blocks) {
   return std::clamp(blocks, 1u, platform::kMaxBlocks);

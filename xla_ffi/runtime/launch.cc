@@ -5,11 +5,6 @@
 namespace jra {
 namespace {
 
-// With fewer words a block is not worth its start; with more, its stores queue behind each other.
-uint32_t MinBlockWords(const Call& call) {
-  return call.min_block_words ? call.min_block_words : call.bulk ? 256 : 128;
-}
-
 void CheckBuffers(const NormCall& norm, uint32_t rows) {
   const size_t elements = size_t{rows} * norm.hidden;
   const bool quantized = ElementBytes(norm.normed_element) == 1;
@@ -39,20 +34,14 @@ uint32_t TeamShift(const NormCall& norm, uint32_t rows, uint32_t ranks, uint32_t
 
 }  // namespace
 
-const Kernel& FindKernel(std::string_view name) {
-  const auto found = std::ranges::find(Kernels(), name, &Kernel::name);
-  Require(found != Kernels().end(), "no kernel has that name");
-  return *found;
-}
-
 void LaunchCollective(const Device& device, platform::Stream stream, const Group& group,
                       const Call& call, Buffer input, Buffer output) {
-  const Variants& variants = call.bulk ? call.kernel.bulk : call.kernel.packets;
-  const uint32_t word_bytes = variants.word_bytes;
+  const Code& code = call.code;
+  const uint32_t word_bytes = code.word_bytes;
   CollectiveArguments arguments = {
       .group = group,
-      .input = SplitBuffer(input, call.kernel.input, group.size, word_bytes),
-      .output = SplitBuffer(output, call.kernel.output, group.size, word_bytes),
+      .input = SplitBuffer(input, code.input, group.size, word_bytes),
+      .output = SplitBuffer(output, code.output, group.size, word_bytes),
       .route = call.route,
       .poison = call.poison,
       .reduction = call.reduction};
@@ -60,12 +49,12 @@ void LaunchCollective(const Device& device, platform::Stream stream, const Group
           "the sizes of the operand and the result do not match");
 
   // Alignment can differ between ranks, so it may choose the variant, but never the grid.
-  const bool ragged = IsRagged(arguments.input, group.size, word_bytes) ||
-                      IsRagged(arguments.output, group.size, word_bytes);
-  const void* entry = ChooseVariant(variants, group.size, ragged);
+  const bool unaligned = IsUnaligned(arguments.input, group.size, word_bytes) ||
+                         IsUnaligned(arguments.output, group.size, word_bytes);
+  const void* entry = ChooseVariant(code, group.size, unaligned);
 
   const uint32_t words = DivideUp(arguments.input.shard_bytes, word_bytes);
-  const uint32_t block_words = BlockWords(words, call.max_blocks, MinBlockWords(call));
+  const uint32_t block_words = BlockWords(words, call.max_blocks, code.min_block_words);
   arguments.shard_words = words;
   arguments.block_words = block_words;
   platform::Launch(device.hardware(), stream, entry, DivideUp(words, block_words),
@@ -74,7 +63,7 @@ void LaunchCollective(const Device& device, platform::Stream stream, const Group
 
 void LaunchNorm(const Device& device, platform::Stream stream, const Group& group, const Call& call,
                 const NormCall& norm) {
-  const Variants& variants = call.bulk ? call.kernel.bulk : call.kernel.packets;
+  const Code& code = call.code;
   const uint32_t element_bytes = ElementBytes(norm.element);
   const uint32_t rows =
       norm.input.size() / std::max(size_t{norm.hidden} * element_bytes, size_t{1});
@@ -85,33 +74,32 @@ void LaunchNorm(const Device& device, platform::Stream stream, const Group& grou
   const uint32_t team_shift = TeamShift(norm, rows, group.size, ClampBlocks(call.max_blocks));
   const uint32_t columns = norm.hidden >> team_shift;
   const uint32_t segment_bytes = block_rows * columns * element_bytes;
-  const Shards segment = SplitBuffer({norm.input.first(segment_bytes)}, call.kernel.input,
-                                     group.size, variants.word_bytes);
-  const NormArguments arguments = {
-      .group = group,
-      .segment = segment,
-      .shard_words = DivideUp(segment.shard_bytes, variants.word_bytes),
-      .rows = rows,
-      .block_rows = block_rows,
-      .team_shift = team_shift,
-      .columns = columns,
-      .element = norm.element,
-      .weight_element = norm.weight_element,
-      .normed_element = norm.normed_element,
-      .epsilon = norm.epsilon,
-      .residual = norm.residual.data(),
-      .weight = norm.weight.data(),
-      .normed = norm.normed.data(),
-      .new_residual = norm.new_residual.data(),
-      .scales = norm.scales.data(),
-      .reduction = call.reduction};
+  const Shards segment =
+      SplitBuffer({norm.input.first(segment_bytes)}, code.input, group.size, code.word_bytes);
+  const NormArguments arguments = {.group = group,
+                                   .segment = segment,
+                                   .shard_words = DivideUp(segment.shard_bytes, code.word_bytes),
+                                   .rows = rows,
+                                   .block_rows = block_rows,
+                                   .team_shift = team_shift,
+                                   .columns = columns,
+                                   .element = norm.element,
+                                   .weight_element = norm.weight_element,
+                                   .normed_element = norm.normed_element,
+                                   .epsilon = norm.epsilon,
+                                   .residual = norm.residual.data(),
+                                   .weight = norm.weight.data(),
+                                   .normed = norm.normed.data(),
+                                   .new_residual = norm.new_residual.data(),
+                                   .scales = norm.scales.data(),
+                                   .reduction = call.reduction};
 
-  bool ragged = IsRagged(segment, group.size, variants.word_bytes) || rows % block_rows != 0 ||
-                columns % kNormColumns != 0;
+  bool unaligned = IsUnaligned(segment, group.size, code.word_bytes) || rows % block_rows != 0 ||
+                   columns % kNormColumns != 0;
   for (const auto buffer : {norm.residual, norm.weight, norm.normed, norm.new_residual}) {
-    ragged |= !IsAligned(buffer.data(), platform::kBulkWordBytes);
+    unaligned |= !IsAligned(buffer.data(), platform::kBulkWordBytes);
   }
-  platform::Launch(device.hardware(), stream, ChooseVariant(variants, group.size, ragged),
+  platform::Launch(device.hardware(), stream, ChooseVariant(code, group.size, unaligned),
                    DivideUp(rows, block_rows) << team_shift, ThreadsFor(DivideUp(segment_bytes, 8)),
                    &arguments);
 }

@@ -2,20 +2,16 @@
 #pragma once
 
 #include <span>
-#include <string_view>
 
-#include "kernels/arguments.h"
-#include "kernels/registry.h"
+#include "kernels/catalogue.h"
 #include "runtime/device.h"
 #include "runtime/grids.h"
 
 namespace jra {
 
 struct Call {
-  const Kernel& kernel;
-  bool bulk;
+  Code code;
   uint32_t max_blocks;
-  uint32_t min_block_words;  // 0 for the usual number
   Reduction reduction = {};
   uint64_t poison = 0;
   Route route = {};
@@ -31,7 +27,6 @@ struct NormCall {
 };
 
 // These throw std::runtime_error.
-const Kernel& FindKernel(std::string_view name);
 void LaunchCollective(const Device& device, platform::Stream stream, const Group& group,
                       const Call& call, Buffer input, Buffer output);
 void LaunchNorm(const Device& device, platform::Stream stream, const Group& group, const Call& call,

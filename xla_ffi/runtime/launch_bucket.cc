@@ -9,7 +9,7 @@ namespace {
 
 constexpr size_t kMaxElements = kMaxBufferBytes / sizeof(float);
 
-std::byte* Checked(std::span<std::byte> buffer, size_t count, Element element = Element::kF32) {
+std::byte* Checked(std::span<std::byte> buffer, size_t count, Element element = Element::kFloat32) {
   if (buffer.empty()) return nullptr;
   Require(buffer.size() == count * ElementBytes(element), "a bucket's buffer has the wrong size");
   Require(IsAligned(buffer.data(), 4 * ElementBytes(element)),
@@ -46,10 +46,8 @@ void BucketLaunch::AddLeaf(size_t size, bool decayed, std::span<std::byte> gradi
   bucket.parameters[leaf] = Checked(parameter, size, bucket.parameter);
 }
 
-void BucketLaunch::Launch(const Device& device, platform::Stream stream, std::string_view kernel,
+void BucketLaunch::Launch(const Device& device, platform::Stream stream, const Code& code,
                           uint32_t blocks, const BucketBuffers& buffers) {
-  const auto found = std::ranges::find(BucketKernels(), kernel, &BucketKernel::name);
-  Require(found != BucketKernels().end(), "no kernel has that name");
   Require(blocks > 0 && blocks <= platform::kMaxBlocks, "its grid is too large");
   BucketArguments& bucket = arguments_;
   // The kernel searches the whole table.
@@ -65,7 +63,7 @@ void BucketLaunch::Launch(const Device& device, platform::Stream stream, std::st
   bucket.mu = Checked(buffers.mu, shard, bucket.moment);
   bucket.nu = Checked(buffers.nu, shard, bucket.moment);
   bucket.master = Checked(buffers.master, shard);
-  platform::Launch(device.hardware(), stream, found->entry, blocks, platform::kMaxThreads, &bucket);
+  platform::Launch(device.hardware(), stream, code.for_any, blocks, platform::kMaxThreads, &bucket);
 }
 
 }  // namespace jra

@@ -2,9 +2,9 @@
 #pragma once
 
 #include <span>
-#include <string_view>
 
-#include "kernels/bucket_arguments.h"
+#include "kernels/catalogue.h"
+#include "kernels/optimizer/arguments.h"
 #include "runtime/device.h"
 
 namespace jra {
@@ -25,8 +25,8 @@ class BucketLaunch {
 
   void AddLeaf(size_t size, bool decayed, std::span<std::byte> gradient,
                std::span<std::byte> parameter);
-  void Launch(const Device& device, platform::Stream stream, std::string_view kernel,
-              uint32_t blocks, const BucketBuffers& buffers);
+  void Launch(const Device& device, platform::Stream stream, const Code& code, uint32_t blocks,
+              const BucketBuffers& buffers);
 
  private:
   BucketArguments arguments_;

@@ -11,8 +11,8 @@ constexpr uint32_t kWordBytes = platform::kBulkWordBytes;
 // the signal's own are faster.
 constexpr uint32_t kMostBytesOfOneBlock = 32 << 10;
 
-void LaunchTransfer(const Device& device, platform::Stream stream, const void* entry,
-                    TransferArguments arguments, uint32_t max_blocks) {
+void LaunchPart(const Device& device, platform::Stream stream, const void* entry,
+                TransferArguments arguments, uint32_t max_blocks) {
   Require(arguments.bytes <= kMaxBufferBytes, "an array is larger than 2 GiB");
   const uint32_t words = std::max(DivideUp(arguments.bytes, kWordBytes), 1u);
   const uint32_t block_words = BlockWords(words, max_blocks, platform::kMaxThreads);
@@ -21,53 +21,42 @@ void LaunchTransfer(const Device& device, platform::Stream stream, const void* e
                    platform::kMaxThreads, &arguments);
 }
 
-// The data's launch, then the signal's, or the reverse. Both check every operand, so that a call
-// with a bad signal moves no data.
-void LaunchWithSignal(const Device& device, platform::Stream stream, const void* entry,
-                      TransferArguments arguments, uint32_t max_blocks, bool signal_first) {
-  if (arguments.signalling == Signalling::kNone) {
-    arguments.signals = UINT32_MAX;  // There is none to check.
-    return LaunchTransfer(device, stream, entry, arguments, max_blocks);
-  }
-  if (arguments.bytes <= kMostBytesOfOneBlock || ClampBlocks(max_blocks) == 1) {
-    return LaunchTransfer(device, stream, entry, arguments, 1);
-  }
-  std::array parts = {arguments, arguments};
-  parts[signal_first].signalling = Signalling::kNone;
-  parts[!signal_first].bytes = 0;
-  for (const TransferArguments& part : parts) {
-    LaunchTransfer(device, stream, entry, part, max_blocks);
-  }
-}
-
 }  // namespace
 
-Registered RegisteredFor(const Group& group, const std::byte* ticket, uint32_t fingerprint) {
+Registered RegisteredFor(const Group& group, const std::byte* id, uint32_t fingerprint) {
   uint64_t slots = 0;
   for (uint32_t rank = 0; rank < group.size; ++rank) {
     const uint32_t slot = rank == group.rank ? group.slot : group.slots[rank - (rank > group.rank)];
     slots |= uint64_t{slot} << rank * 8;
   }
-  return {ticket, fingerprint, slots};
+  return {id, fingerprint, slots};
 }
 
-void LaunchPut(const Device& device, platform::Stream stream, TransferArguments arguments,
-               uint32_t max_blocks) {
-  LaunchWithSignal(device, stream, PutEntry(), arguments, max_blocks, /*signal_first=*/false);
+// A wait is launched before the data, and a signal after it. Both launches check every operand, so
+// that a call with a bad signal moves no data.
+void LaunchTransfer(const Device& device, platform::Stream stream, const Code& code,
+                    TransferArguments arguments, uint32_t max_blocks) {
+  if (arguments.signalling == Signalling::kNone) {
+    arguments.signals = UINT32_MAX;  // There is none to check.
+    return LaunchPart(device, stream, code.for_any, arguments, max_blocks);
+  }
+  if (arguments.bytes <= kMostBytesOfOneBlock || ClampBlocks(max_blocks) == 1) {
+    return LaunchPart(device, stream, code.for_any, arguments, 1);
+  }
+  const bool signal_first = arguments.signalling == Signalling::kAwait;
+  std::array parts = {arguments, arguments};
+  parts[signal_first].signalling = Signalling::kNone;
+  parts[!signal_first].bytes = 0;
+  for (const TransferArguments& part : parts) {
+    LaunchPart(device, stream, code.for_any, part, max_blocks);
+  }
 }
 
-void LaunchGet(const Device& device, platform::Stream stream, TransferArguments arguments,
-               uint32_t max_blocks) {
-  LaunchWithSignal(device, stream, GetEntry(), arguments, max_blocks, /*signal_first=*/true);
-}
-
-void LaunchPull(const Device& device, platform::Stream stream, const Group& group,
-                const PullCall& call) {
-  const auto kernel = std::ranges::find(PullKernels(), call.algorithm, &PullKernel::name);
-  Require(kernel != PullKernels().end(), "no kernel has that name");
-  Require(call.is_whole_group || kernel->name != "two_shot_bulk", "its group is too small");
-  const uint32_t word_bytes = kernel->variants.word_bytes;
-  PullArguments arguments = {
+void LaunchDirectRead(const Device& device, platform::Stream stream, const Group& group,
+                      const DirectReadCall& call) {
+  const Code& code = call.code;
+  const uint32_t word_bytes = code.word_bytes;
+  DirectReadArguments arguments = {
       .group = group,
       .buffer = call.buffer,
       .offset = call.offset,
@@ -75,8 +64,8 @@ void LaunchPull(const Device& device, platform::Stream stream, const Group& grou
       .is_whole_group = call.is_whole_group,
       .input = SplitBuffer(
           {call.output.bytes.first(std::min<size_t>(call.bytes, call.output.bytes.size()))},
-          kernel->input, group.size, word_bytes),
-      .output = SplitBuffer(call.output, kernel->output, group.size, word_bytes),
+          code.input, group.size, word_bytes),
+      .output = SplitBuffer(call.output, code.output, group.size, word_bytes),
       .poison = call.poison,
       .reduction = call.reduction};
   Require(arguments.input.buffer_bytes == call.bytes &&
@@ -84,21 +73,15 @@ void LaunchPull(const Device& device, platform::Stream stream, const Group& grou
           "the sizes of the rows and the result do not match");
   arguments.input.base = nullptr;
 
-  const bool ragged = call.offset % word_bytes != 0 ||
-                      IsRagged(arguments.input, group.size, word_bytes) ||
-                      IsRagged(arguments.output, group.size, word_bytes);
+  const bool unaligned = call.offset % word_bytes != 0 ||
+                         IsUnaligned(arguments.input, group.size, word_bytes) ||
+                         IsUnaligned(arguments.output, group.size, word_bytes);
   const uint32_t words = DivideUp(arguments.input.shard_bytes, word_bytes);
   arguments.shard_words = words;
-  arguments.block_words =
-      BlockWords(words, call.max_blocks, call.min_block_words ? call.min_block_words : 256);
-  platform::Launch(device.hardware(), stream, ChooseVariant(kernel->variants, group.size, ragged),
+  arguments.block_words = BlockWords(words, call.max_blocks, code.min_block_words);
+  platform::Launch(device.hardware(), stream, ChooseVariant(code, group.size, unaligned),
                    DivideUp(words, arguments.block_words), ThreadsFor(arguments.block_words),
                    &arguments);
-}
-
-void LaunchControl(const Device& device, platform::Stream stream, const TableArguments& arguments) {
-  platform::Launch(device.hardware(), stream, arguments.table ? FillTableEntry() : BarrierEntry(),
-                   1, platform::kWaveSize, &arguments);
 }
 
 }  // namespace jra

@@ -9,7 +9,7 @@
 #include <stdexcept>
 #include <utility>
 
-#include "kernels/registry.h"
+#include "kernels/catalogue.h"
 
 namespace jra {
 namespace {
@@ -17,7 +17,7 @@ namespace {
 using Clock = std::chrono::steady_clock;
 
 // After Ctrl-C, calls whose peers are merely a little late still finish.
-constexpr double kShortPatienceSeconds = 2;
+constexpr double kShortTimeoutSeconds = 2;
 // At shutdown(), a peer may have this much work queued before its part of a call.
 constexpr auto kShutdownGrace = std::chrono::seconds(10);
 // In all graphs of one device. A step of a model with 30 layers has about a thousand.
@@ -115,7 +115,7 @@ void Runtime::ReserveGraphMemory() const {
 void Runtime::SetTimeout(double seconds) {
   const std::scoped_lock lock(observing_);
   timeout_seconds_ = seconds;
-  PublishPatience();
+  PublishTimeout();
 }
 
 void Runtime::Hurry() { hurry_from_ = Clock::now() + kShutdownGrace; }
@@ -130,7 +130,7 @@ void Runtime::StopWatching() {
   watchdog_.reset();
   const std::scoped_lock lock(observing_);
   beat_ = 0;
-  PublishPatience();
+  PublishTimeout();
 }
 
 // A device with a fault makes no more calls. It counts as dead, so the fault reaches the ranks that
@@ -140,7 +140,7 @@ void Runtime::Observe(Watchdog::Observation news) {
   is_interrupted_ = news.interrupted;
   beat_ = beat_ % 255 + 1;
   AllowFor(news.suspended);
-  PublishPatience();
+  PublishTimeout();
   const SlotSet faulty = PostFaults();
   for (const auto& [slot, device] : devices_) {
     device->MarkDeparted(news.departed_slots | faulty, news.dead_slots | faulty);
@@ -160,13 +160,13 @@ void Runtime::AllowFor(Clock::duration suspension) {
   }
 }
 
-void Runtime::PublishPatience() {
+void Runtime::PublishTimeout() {
   const FaultKind kind = is_interrupted_                     ? FaultKind::kInterrupted
                          : Clock::now() > hurry_from_.load() ? FaultKind::kShutdown
                                                              : FaultKind::kTimeout;
   const double seconds =
-      kind == FaultKind::kTimeout ? timeout_seconds_ + extension_.count() : kShortPatienceSeconds;
-  for (const auto& [slot, device] : devices_) device->SetPatience(seconds, kind, beat_);
+      kind == FaultKind::kTimeout ? timeout_seconds_ + extension_.count() : kShortTimeoutSeconds;
+  for (const auto& [slot, device] : devices_) device->SetTimeout(seconds, kind, beat_);
 }
 
 // Returns the devices of the host that have one.

@@ -74,7 +74,7 @@ class Runtime {
   void Observe(Watchdog::Observation news);
   void AllowFor(std::chrono::steady_clock::duration suspension);
   SlotSet PostFaults();
-  void PublishPatience();
+  void PublishTimeout();
   // Follows the devices that gave up on a faulty one back to the first.
   Fault CauseOf(Fault fault) const;
   std::string Explain(const Device& device, Fault fault) const;

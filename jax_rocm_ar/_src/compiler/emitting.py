@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from jax_rocm_ar._src.calls import Attributes
-from jax_rocm_ar._src.collective import Collective
 from jax_rocm_ar._src.compiler import hlo
 from jax_rocm_ar._src.compiler.reading import Part
+from jax_rocm_ar._src.lowering.attributes import Attributes
+from jax_rocm_ar._src.model.call import Call
 
 
 def _mlir_text(value: str | list[int]) -> bytes:
@@ -87,12 +87,12 @@ class _Emitter:
 
 
 def emit(
-    editor: hlo.Editor, part: Part, collective: Collective, target: str, attributes: Attributes
+    editor: hlo.Editor, part: Part, call: Call, target: str, attributes: Attributes
 ) -> list[Any]:
     """Returns the values that stand for the part's results."""
-    emitter = _Emitter(editor, part, collective.dtype)
+    emitter = _Emitter(editor, part, call.dtype)
     operands = [emitter.lay_out(operand, part.order) for operand in part.operands]
-    how = (collective.carrier, target, _backend_config(attributes))
+    how = (call.carrier, target, _backend_config(attributes))
     if len(operands) == 1:
         return [emitter.call(operands[0], part.results[0], *how)]
     joined = emitter.join(operands)

@@ -6,9 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from jax_rocm_ar._src.selection import Unsuitable
+from jax_rocm_ar._src.model.call import Unsuitable
+from jax_rocm_ar._src.model.operation import Groups
 
-Groups = tuple[tuple[int, ...], ...]
+# These can also name replicas. The others name partitions whenever they have a channel.
+_WITH_GLOBAL_IDS = ("all-reduce", "all-gather", "reduce-scatter")
 
 
 def _iota(shape: Any, permutation: Any) -> np.ndarray:
@@ -76,7 +78,7 @@ def groups_of(instruction: Any, partitions: int) -> Groups:
         raise Unsuitable("it joins replicas, not partitions")
     if opcode == "collective-permute":
         groups = _joined_by(pairs_of(instruction), partitions)
-    elif opcode == "all-to-all" or instruction.use_global_device_ids:
+    elif opcode not in _WITH_GLOBAL_IDS or instruction.use_global_device_ids:
         groups = _written_groups(instruction) or [everyone]
     else:
         groups = [everyone]  # What is written are replicas, each with all of its partitions.

@@ -1,5 +1,6 @@
 """Reads and edits the computations of a parsed HLO module."""
 
+import functools
 import itertools
 import math
 import os
@@ -9,8 +10,9 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from jax_rocm_ar._src import native
 from jax_rocm_ar._src.compiler import schema
+from jax_rocm_ar._src.model.operation import OPERATIONS
+from jax_rocm_ar._src.runtime import native
 
 TUPLE = 13
 TOKEN = 17
@@ -28,16 +30,14 @@ DTYPES = {
     }.items()
 }
 
-# XLA's collectives, with the name that jax.lax has for each.
-COLLECTIVES = {
-    "all-reduce": "psum",
-    "all-gather": "all_gather",
-    "reduce-scatter": "psum_scatter",
-    "all-to-all": "all_to_all",
-    "collective-permute": "ppermute",
-    "collective-broadcast": "pbroadcast",
-    "ragged-all-to-all": "ragged_all_to_all",
-}
+
+@functools.cache
+def xla_collectives() -> dict[str, str]:
+    """By opcode, the name that `jax.lax` has for each."""
+    described = {op.opcode: name for name, op in OPERATIONS.items() if op.opcode}
+    return {
+        "ragged-all-to-all": "ragged_all_to_all",
+    } | described
 
 
 def is_our_collective(instruction: Any) -> bool:
@@ -46,7 +46,7 @@ def is_our_collective(instruction: Any) -> bool:
 
 
 def is_xla_collective(instruction: Any) -> bool:
-    return instruction.opcode.removesuffix("-start") in COLLECTIVES
+    return instruction.opcode.removesuffix("-start") in xla_collectives()
 
 
 def backend_config(module: Any, instruction: Any) -> bytes:

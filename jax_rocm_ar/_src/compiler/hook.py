@@ -11,9 +11,10 @@ from typing import Any
 
 import jax
 
-from jax_rocm_ar._src import compat, native
+from jax_rocm_ar._src.base import compat
+from jax_rocm_ar._src.base.errors import CollectiveError
 from jax_rocm_ar._src.compiler import hlo, marker, ordering, schema, swapping
-from jax_rocm_ar._src.errors import CollectiveError
+from jax_rocm_ar._src.runtime import native
 
 _NAME = "jax_rocm_ar"
 _lock = threading.Lock()

@@ -11,11 +11,12 @@ from typing import Any
 
 from jax.extend.mlir import ir
 
-from jax_rocm_ar._src import calls, selection, thresholds
+from jax_rocm_ar._src.base.version import __version__
 from jax_rocm_ar._src.compiler import hlo
-from jax_rocm_ar._src.options import Options
-from jax_rocm_ar._src.runtime.topology import Topology
-from jax_rocm_ar._src.version import __version__
+from jax_rocm_ar._src.model import catalogue
+from jax_rocm_ar._src.model.options import Options
+from jax_rocm_ar._src.model.topology import Topology
+from jax_rocm_ar._src.planning import thresholds
 
 KEY = "jax_rocm_ar_accelerate"
 _ATTRIBUTES = "mhlo.frontend_attributes"
@@ -25,7 +26,7 @@ _topologies: dict[str, Topology] = {}  # by digest
 
 def _digest(topology: Topology) -> str:
     members = [member for _, member in sorted(topology.members.items())]
-    # Selection only compares hosts and addresses, so like machines can share a cache.
+    # The planner only compares hosts and addresses, so like machines can share a cache.
     hosts, addresses = [m.host for m in members], [m.address for m in members]
     nameless = {
         m.id: dataclasses.replace(
@@ -35,7 +36,7 @@ def _digest(topology: Topology) -> str:
     }
     facts = (
         __version__,
-        calls.CALL_FORMAT,
+        catalogue.HASH,
         dataclasses.replace(
             topology,
             members=nameless,
@@ -43,7 +44,6 @@ def _digest(topology: Topology) -> str:
             closed=dict.fromkeys(sorted(topology.closed), ""),
         ),
         [thresholds.built_in(name) for name in thresholds.BUILT_IN],
-        selection.overlaps_calls(),
     )
     return hashlib.sha256(repr(facts).encode()).hexdigest()[:32]
 

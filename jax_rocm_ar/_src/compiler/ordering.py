@@ -9,8 +9,8 @@ token. Otherwise two devices could each block in the call that the other has yet
 
 from typing import Any
 
-from jax_rocm_ar._src import native
 from jax_rocm_ar._src.compiler import hlo
+from jax_rocm_ar._src.runtime import native
 
 _SMALL_BYTES = 64
 

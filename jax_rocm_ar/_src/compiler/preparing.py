@@ -9,8 +9,10 @@ import jax
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 
-from jax_rocm_ar._src import compat, native, options
+from jax_rocm_ar._src.base import compat
 from jax_rocm_ar._src.compiler import hook, marker, runs
+from jax_rocm_ar._src.model import options
+from jax_rocm_ar._src.runtime import native
 
 Compile = Callable[[ir.Module], Any]
 

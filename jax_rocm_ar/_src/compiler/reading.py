@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from jax_rocm_ar._src.collective import Collective
 from jax_rocm_ar._src.compiler import groups, hlo
-from jax_rocm_ar._src.selection import Unsuitable
+from jax_rocm_ar._src.model.call import Call, Unsuitable
+from jax_rocm_ar._src.model.operation import OPERATIONS, Operation
 
 # Why a collective needs no kernel at all.
 IDLE = _EMPTY, _ALONE = "it is empty", "no data leaves its device"
@@ -62,20 +62,20 @@ def reduction_of(module: Any, instruction: Any) -> str | None:
     return (_BOOLEAN_REDUCERS if is_boolean else _NUMERIC_REDUCERS).get(root.opcode)
 
 
-def _operation(module: Any, part: Part) -> str:
-    op = hlo.COLLECTIVES[part.opcode]
-    if op in ("pbroadcast", "ragged_all_to_all"):
+def _operation(module: Any, part: Part) -> Operation:
+    op = hlo.xla_collectives()[part.opcode]
+    if op not in OPERATIONS:
         raise Unsuitable(f"there is no kernel for {op}")
-    if op in ("psum", "psum_scatter"):
+    if OPERATIONS[op].reduction:
         reduction = reduction_of(module, part.instruction)
-        if not reduction or (op == "psum_scatter" and reduction != "psum"):
+        if not reduction or (op != "psum" and reduction != "psum"):
             raise Unsuitable("the kernels do not have its reduction")
         op = reduction if op == "psum" else op
     if part.split_dimension is not None:
-        return "psum_scatter"
+        return OPERATIONS["psum_scatter"]
     if len(part.operands) != len(part.results):
         raise Unsuitable("it works in place on slices")
-    return op
+    return OPERATIONS[op]
 
 
 def _require_plain_arrays(shapes: list[Any]) -> None:
@@ -90,7 +90,7 @@ def _require_plain_arrays(shapes: list[Any]) -> None:
             raise Unsuitable(_EMPTY)
 
 
-def describe(module: Any, part: Part, partitions: int) -> Collective:
+def describe(module: Any, part: Part, partitions: int) -> Call:
     """The part as a call on partitions, with its dimensions in the order of memory.
 
     The pieces of an all-to-all are joined along the first of these. Raises `Unsuitable`.
@@ -101,21 +101,19 @@ def describe(module: Any, part: Part, partitions: int) -> Collective:
     members = groups.groups_of(instruction, partitions)
     if max(map(len, members)) == 1:
         raise Unsuitable(_ALONE)
-    if op in ("all_gather", "psum_scatter", "all_to_all") and len(set(map(len, members))) > 1:
-        raise Unsuitable("its groups differ in size")
 
     shape = [operand.dimensions[dimension] for dimension in part.order]
     named = next(iter(instruction.dimensions), part.split_dimension)
     dimension = None if named is None else part.order.index(named)
-    if op == "all_to_all" and named is None:
+    if op.splits and named is None:
         shape, dimension = shape or [1], 0
         shape[0] *= len(part.operands)
-    return Collective(
+    return Call(
         op,
         hlo.DTYPES[operand.element_type],
         tuple(shape),
         members,
-        split_dimension=dimension if op in ("psum_scatter", "all_to_all") else None,
-        concat_dimension=dimension if op in ("all_gather", "all_to_all") else None,
-        pairs=tuple(groups.pairs_of(instruction)),
+        split_dimension=dimension if op.splits else None,
+        concat_dimension=dimension if op.concatenates else None,
+        pairs=tuple(groups.pairs_of(instruction)) or None,
     )

@@ -16,8 +16,8 @@ from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import sdy, stablehlo
 from jax.interpreters import mlir
 
-from jax_rocm_ar._src import native
 from jax_rocm_ar._src.compiler import marker
+from jax_rocm_ar._src.runtime import native
 
 _OFF_THE_MAIN_STREAM = ("_xla_compute_type", "_xla_stream_annotation")
 

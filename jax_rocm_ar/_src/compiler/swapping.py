@@ -5,13 +5,14 @@ import contextlib
 import itertools
 from typing import Any
 
-from jax_rocm_ar._src import calls, native, selection
-from jax_rocm_ar._src.collective import Collective
+from jax_rocm_ar._src.base.errors import CollectiveError
 from jax_rocm_ar._src.compiler import emitting, groups, hlo, reading, scatters, schema
 from jax_rocm_ar._src.compiler.marker import Marker
 from jax_rocm_ar._src.compiler.reading import Part
-from jax_rocm_ar._src.errors import CollectiveError
-from jax_rocm_ar._src.selection import Choice, Unsuitable
+from jax_rocm_ar._src.lowering.attributes import attributes_of
+from jax_rocm_ar._src.model.call import Step, Unsuitable
+from jax_rocm_ar._src.planning import planner
+from jax_rocm_ar._src.runtime import native
 
 ASYNCHRONOUS = "it is asynchronous, or annotated for XLA's scheduler"
 # With these a user asks XLA to overlap or to group a call, or to run it elsewhere.
@@ -25,12 +26,12 @@ _ANNOTATIONS = {
 }
 
 
-def plan(module: Any, part: Part, marker: Marker) -> tuple[Collective, Choice]:
+def plan(module: Any, part: Part, marker: Marker) -> Step:
     """Raises `Unsuitable` for a part that is to stay with XLA."""
     if marker.topology.problem:
         raise Unsuitable(marker.topology.problem)
-    collective = reading.describe(module, part, len(marker.devices)).on_devices(marker.devices)
-    return collective, selection.choose(collective, marker.topology, marker.options)
+    call = reading.describe(module, part, len(marker.devices)).on_devices(marker.devices)
+    return planner.plan(call, marker.topology, marker.options)
 
 
 def _is_annotated(instruction: Any) -> bool:
@@ -71,17 +72,17 @@ class _Swapper:
             or editor.computation.id in self._side_computations
         ):
             raise Unsuitable(ASYNCHRONOUS)
-        collective, choice = plan(self._module, part, self._marker)
+        step = plan(self._module, part, self._marker)
         schema.require_known_fields(part.instruction)
         source = part.source(self._module)
-        attributes = calls.attributes(
-            calls.launch_of(collective, choice),
-            description=f"{collective} from accelerate" + (source and f" at {source}"),
+        attributes = attributes_of(
+            step,
+            description=f"{step.call} from accelerate" + (source and f" at {source}"),
             # Not the line: the cache ignores lines, so one process may hold an older one.
             site=(self._module.name, self._marker.site, next(self._sites)),
         )
-        target = native.backend(self._marker.topology.platform).target_prefix + collective.op
-        return emitting.emit(editor, part, collective, target, attributes)
+        prefix = native.backend(self._marker.topology.platform).target_prefix
+        return emitting.emit(editor, part, step.call, prefix + step.call.operation.name, attributes)
 
     def _try_call(self, editor: hlo.Editor, part: Part) -> list[Any] | None:
         try:

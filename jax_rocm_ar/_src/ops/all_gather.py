@@ -1,11 +1,13 @@
 import dataclasses
 from typing import Any
 
+import jax.numpy as jnp
 from jax import lax
-from jax.interpreters import mlir
 
-from jax_rocm_ar._src.collective import Collective
-from jax_rocm_ar._src.ops import lowering, twins
+from jax_rocm_ar._src.lowering.primitives import like_lax
+from jax_rocm_ar._src.model import examples
+from jax_rocm_ar._src.model.call import Call
+from jax_rocm_ar._src.model.operation import register
 
 
 def all_gather(
@@ -19,14 +21,19 @@ def all_gather(
 ) -> Any:
     """`jax.lax.all_gather`."""
     keywords: Any = dict(axis_index_groups=axis_index_groups, axis=axis, tiled=tiled, to=to)
-    return twins.like_lax(lambda v: lax.all_gather(v, axis_name, **keywords), x)
+    return like_lax(lambda v: lax.all_gather(v, axis_name, **keywords), x)
 
 
-@twins.takes_over("all_gather", "all_gather_invariant", "all_gather_reduced")
-def _describe(ctx: mlir.LoweringRuleContext, x: Collective, params: dict[str, Any]) -> Collective:
-    return dataclasses.replace(
-        x,
-        op="all_gather",
-        groups=lowering.groups_of(ctx, params),
-        concat_dimension=params["all_gather_dimension"],
-    )
+def _read(ctx: Any, call: Call, params: dict[str, Any]) -> Call:
+    return dataclasses.replace(call, concat_dimension=params["all_gather_dimension"])
+
+
+register(
+    "all_gather",
+    concatenates=True,
+    primitives=("all_gather", "all_gather_invariant", "all_gather_reduced"),
+    read_primitive=_read,
+    opcode="all-gather",
+    example=examples.over_groups(axis=None, tiled=True),
+    expected=lambda inputs, rank: jnp.concatenate(inputs, axis=-1),
+)

@@ -1,11 +1,13 @@
 import dataclasses
 from typing import Any
 
+import jax.numpy as jnp
 from jax import lax
-from jax.interpreters import mlir
 
-from jax_rocm_ar._src.collective import Collective
-from jax_rocm_ar._src.ops import lowering, twins
+from jax_rocm_ar._src.lowering.primitives import like_lax
+from jax_rocm_ar._src.model import examples
+from jax_rocm_ar._src.model.call import Call
+from jax_rocm_ar._src.model.operation import register
 
 
 def all_to_all(
@@ -19,17 +21,22 @@ def all_to_all(
 ) -> Any:
     """`jax.lax.all_to_all`."""
     keywords: Any = dict(axis_index_groups=axis_index_groups, tiled=tiled)
-    return twins.like_lax(
-        lambda v: lax.all_to_all(v, axis_name, split_axis, concat_axis, **keywords), x
-    )
+    return like_lax(lambda v: lax.all_to_all(v, axis_name, split_axis, concat_axis, **keywords), x)
 
 
-@twins.takes_over("all_to_all")
-def _describe(ctx: mlir.LoweringRuleContext, x: Collective, params: dict[str, Any]) -> Collective:
+def _read(ctx: Any, call: Call, params: dict[str, Any]) -> Call:
     return dataclasses.replace(
-        x,
-        op="all_to_all",
-        groups=lowering.groups_of(ctx, params),
-        split_dimension=params["split_axis"],
-        concat_dimension=params["concat_axis"],
+        call, split_dimension=params["split_axis"], concat_dimension=params["concat_axis"]
     )
+
+
+register(
+    "all_to_all",
+    splits=True,
+    concatenates=True,
+    primitives=("all_to_all",),
+    read_primitive=_read,
+    opcode="all-to-all",
+    example=examples.over_groups(split_axis=None, concat_axis=0, tiled=True),
+    expected=lambda inputs, rank: jnp.concatenate(examples.shards(inputs, rank)),
+)

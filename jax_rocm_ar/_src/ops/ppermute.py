@@ -2,23 +2,32 @@ import dataclasses
 from typing import Any
 
 from jax import lax
-from jax.interpreters import mlir
 
-from jax_rocm_ar._src import compat
-from jax_rocm_ar._src.collective import Collective
-from jax_rocm_ar._src.ops import lowering, twins
+from jax_rocm_ar._src.base import compat
+from jax_rocm_ar._src.lowering.primitives import like_lax
+from jax_rocm_ar._src.model.call import Call
+from jax_rocm_ar._src.model.operation import Groups, register
 
 
 def ppermute(x: Any, axis_name: Any, perm: Any) -> Any:
     """`jax.lax.ppermute`."""
-    return twins.like_lax(lambda v: lax.ppermute(v, axis_name, perm), x)
+    return like_lax(lambda v: lax.ppermute(v, axis_name, perm), x)
 
 
-@twins.takes_over("ppermute")
-def _describe(ctx: mlir.LoweringRuleContext, x: Collective, params: dict[str, Any]) -> Collective:
-    return dataclasses.replace(
-        x,
-        op="ppermute",
-        groups=lowering.groups_of(ctx, params),
-        pairs=compat.partition_pairs(ctx, lowering.axes_of(params), params["perm"]),
-    )
+def _read(ctx: Any, call: Call, params: dict[str, Any]) -> Call:
+    pairs = compat.partition_pairs(ctx, params["axis_name"], params["perm"])
+    return dataclasses.replace(call, pairs=pairs)
+
+
+def _shift(function: Any, x: Any, axis_name: str, groups: Groups) -> Any:
+    return function(x, axis_name, [(g[i - 1], g[i]) for g in groups for i in range(len(g))])
+
+
+register(
+    "ppermute",
+    primitives=("ppermute",),
+    read_primitive=_read,
+    opcode="collective-permute",
+    example=_shift,
+    expected=lambda inputs, rank: lax.select_n((rank - 1) % len(inputs), *inputs),
+)

@@ -15,13 +15,16 @@ from jax.extend.core import Primitive
 from jax.extend.mlir import ir
 from jax.interpreters import batching, mlir
 
-from jax_rocm_ar._src import calls, compat
-from jax_rocm_ar._src.collective import Collective
-from jax_rocm_ar._src.ops import lowering, twins
-from jax_rocm_ar._src.ops.placement import placed_primitive
-from jax_rocm_ar._src.selection import Unsuitable
+from jax_rocm_ar._src.base import compat
+from jax_rocm_ar._src.lowering import collectives, primitives
+from jax_rocm_ar._src.lowering.origin import Origin, as_fallback
+from jax_rocm_ar._src.lowering.placement import as_axes, placed_primitive
+from jax_rocm_ar._src.model import examples
+from jax_rocm_ar._src.model.call import Call, Unsuitable
+from jax_rocm_ar._src.model.catalogue import ENUMS
+from jax_rocm_ar._src.model.operation import Groups, register
+from jax_rocm_ar._src.planning.fields import bits_of
 
-_FUSED_DTYPES = ("bfloat16", "float16", "float32")
 _FP8_DTYPES = ("float8_e4m3fn", "float8_e4m3fnuz")
 _SMALLEST_PEAK = 1e-12
 
@@ -31,7 +34,7 @@ class _Settings:
     axes: tuple[Any, ...]
     eps: float
     dtype: np.dtype  # of the normed result
-    origin: lowering.Origin
+    origin: Origin
 
 
 def psum_rms_norm(
@@ -57,12 +60,11 @@ def psum_rms_norm(
     """
     x, residual, weight = map(jnp.asarray, (x, residual, weight))
     _check_arguments(x, residual, weight, eps, quantize)
-    axes = lowering.as_axes(axis_name)
+    axes = as_axes(axis_name)
     dtype = x.dtype if quantize is None else jnp.dtype(quantize)
-    settings = _Settings(axes, float(eps), dtype, twins.current_origin())
-    is_fusable = {x.dtype.name, weight.dtype.name} <= set(
-        _FUSED_DTYPES
-    ) and residual.dtype == x.dtype
+    settings = _Settings(axes, float(eps), dtype, Origin.current())
+    taken = {name for kernel in _OPERATION.kernels.values() for name in kernel.dtypes}
+    is_fusable = {x.dtype.name, weight.dtype.name} <= taken and residual.dtype == x.dtype
     if not is_fusable or not axes or 0 in x.shape:
         return _in_two_steps(settings, x, residual, weight)
     return _fused(settings, x, residual, weight)
@@ -100,7 +102,7 @@ def _with_lax(settings: _Settings, x: Any, residual: Any, weight: Any) -> tuple[
 
 
 def _in_two_steps(settings: _Settings, *arrays: Any) -> tuple[jax.Array, ...]:
-    return twins.redirect(lambda: _with_lax(settings, *arrays), settings.origin)
+    return primitives.redirect(lambda: _with_lax(settings, *arrays), settings.origin)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
@@ -113,7 +115,7 @@ def _fused_jvp(settings: _Settings, primals: Any, tangents: Any) -> Any:
     results = _fused(settings, *primals)
     x_dot, residual_dot, weight_dot = tangents
     total_dot = (
-        twins.redirect(lambda: lax.psum(x_dot, settings.axes), settings.origin) + residual_dot
+        primitives.redirect(lambda: lax.psum(x_dot, settings.axes), settings.origin) + residual_dot
     )
     normalise = functools.partial(_normalise, settings)
     return results, jax.jvp(normalise, (results[1], primals[2]), (total_dot, weight_dot))[1]
@@ -137,28 +139,52 @@ def _batch(axis: Any, arrays: Any, dims: Any, *, settings: _Settings) -> Any:
 
 
 def _lower(
-    pinned: bool, ctx: mlir.LoweringRuleContext, *operands: ir.Value, settings: _Settings
+    under_set_mesh: bool, ctx: mlir.LoweringRuleContext, *operands: ir.Value, settings: _Settings
 ) -> Sequence[ir.Value]:
     avals: Any = ctx.avals_in
     x, _, weight = avals
     groups = compat.partition_groups(ctx, settings.axes, None)
-    collective = Collective("psum_rms_norm", x.dtype, x.shape, groups)
-    with_lax = functools.partial(_with_lax, settings)
-    if collective.ranks == 1:
+    with_lax: Any = functools.partial(_with_lax, settings)
+    if len(groups[0]) == 1:
         return mlir.lower_fun(with_lax)(ctx, *operands)
-    norm = calls.norm_plan(x.shape[-1], (x.dtype, weight.dtype, settings.dtype), settings.eps)
+    fields = {
+        "hidden": x.shape[-1],
+        "element": ENUMS["Element"][x.dtype.name],
+        "weight_element": ENUMS["Element"][weight.dtype.name],
+        "normed_element": ENUMS["Element"][settings.dtype.name],
+        "epsilon_bits": bits_of(settings.eps, np.dtype(np.float32)),
+    }
+    call = Call(_OPERATION, x.dtype, x.shape, groups, fields=fields)
     try:
-        call = lowering.plan_call(ctx, collective, settings.axes, settings.origin, pinned, norm)
+        ffi_call = collectives.plan_call(ctx, call, settings.axes, settings.origin, under_set_mesh)
     except Unsuitable as reason:
-        return lowering.lower_to_lax(ctx, with_lax, operands, collective, settings.origin, reason)
-    return call.emit(operands, [mlir.aval_to_ir_type(ctx.module_context, a) for a in ctx.avals_out])
+        return mlir.lower_fun(as_fallback(with_lax, call, settings.origin, reason))(ctx, *operands)
+    results = [mlir.aval_to_ir_type(ctx.module_context, aval) for aval in ctx.avals_out]
+    return ffi_call.emit(operands, results)
 
 
 @functools.cache
-def _primitive(pinned: bool) -> Primitive:
-    """`pinned` is as for the twins."""
-    primitive = placed_primitive("jra_psum_rms_norm", _lower, pinned)
+def _primitive(under_set_mesh: bool) -> Primitive:
+    primitive = placed_primitive("jra_psum_rms_norm", _lower, under_set_mesh)
     primitive.def_impl(lambda *arrays, settings: _with_lax(settings, *arrays))
     primitive.def_effectful_abstract_eval(_abstract_eval)
     batching.fancy_primitive_batchers[primitive] = _batch
     return primitive
+
+
+def _sum_where_norm_is_right(function: Any, x: Any, axis_name: str, groups: Groups) -> Any:
+    normed, total = function(x, axis_name, residual=0 * x, weight=jnp.ones(x.shape[-1], x.dtype))
+    wide = total.astype(jnp.float32)
+    expected = wide * lax.rsqrt(jnp.mean(wide * wide, axis=-1, keepdims=True))
+    return jnp.where(jnp.isclose(normed.astype(jnp.float32), expected, 0.01), total, jnp.nan)
+
+
+_OPERATION = register(
+    "psum_rms_norm",
+    thresholds_of="psum",
+    substitutes={"two_shot_pull": "two_shot_bulk"},
+    reduction="sum",
+    example=_sum_where_norm_is_right,
+    expected=examples.total,
+    takes_groups=False,
+)

@@ -2,10 +2,11 @@ import dataclasses
 from typing import Any
 
 from jax import lax
-from jax.interpreters import mlir
 
-from jax_rocm_ar._src.collective import Collective
-from jax_rocm_ar._src.ops import lowering, twins
+from jax_rocm_ar._src.lowering.primitives import like_lax
+from jax_rocm_ar._src.model import examples
+from jax_rocm_ar._src.model.call import Call
+from jax_rocm_ar._src.model.operation import register
 
 
 def psum_scatter(
@@ -20,14 +21,20 @@ def psum_scatter(
     keywords: Any = dict(
         scatter_dimension=scatter_dimension, axis_index_groups=axis_index_groups, tiled=tiled
     )
-    return twins.like_lax(lambda v: lax.psum_scatter(v, axis_name, **keywords), x)
+    return like_lax(lambda v: lax.psum_scatter(v, axis_name, **keywords), x)
 
 
-@twins.takes_over("reduce_scatter", "unreduced_reduce_scatter")
-def _describe(ctx: mlir.LoweringRuleContext, x: Collective, params: dict[str, Any]) -> Collective:
-    return dataclasses.replace(
-        x,
-        op="psum_scatter",
-        groups=lowering.groups_of(ctx, params),
-        split_dimension=params["scatter_dimension"] % len(x.shape),
-    )
+def _read(ctx: Any, call: Call, params: dict[str, Any]) -> Call:
+    return dataclasses.replace(call, split_dimension=params["scatter_dimension"] % len(call.shape))
+
+
+register(
+    "psum_scatter",
+    reduction="sum",
+    splits=True,
+    primitives=("reduce_scatter", "unreduced_reduce_scatter"),
+    read_primitive=_read,
+    opcode="reduce-scatter",
+    example=examples.over_groups(scatter_dimension=None, tiled=True),
+    expected=lambda inputs, rank: examples.total(examples.shards(inputs, rank)),
+)

@@ -13,12 +13,8 @@ from typing import Any
 import jax
 import numpy as np
 
+from jax_rocm_ar._src.model.catalogue import LIMITS
 from jax_rocm_ar._src.optim.settings import DTYPES, FLOAT32, Settings
-from jax_rocm_ar._src.selection import MAX_BUFFER_BYTES
-
-# Those of xla_ffi/kernels/bucket_arguments.h.
-MAX_LEAVES = 128
-SLICE_UNIT = 8
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,7 +47,8 @@ class Bucket:
 
     @property
     def slices(self) -> list[int]:
-        return [-(-leaf.size // (self.ranks * SLICE_UNIT)) * SLICE_UNIT for leaf in self.leaves]
+        unit = LIMITS["slice_unit"]
+        return [-(-leaf.size // (self.ranks * unit)) * unit for leaf in self.leaves]
 
     @property
     def shard_size(self) -> int:
@@ -149,14 +146,14 @@ class Layout:
 
 def buckets_of(leaves: Sequence[Leaf], ranks: int, settings: Settings) -> tuple[Bucket, ...]:
     """A leaf that is larger than a bucket gets one of its own."""
-    capacity = min(settings.bucket_bytes, MAX_BUFFER_BYTES) // FLOAT32.itemsize
+    capacity = min(settings.bucket_bytes, LIMITS["buffer_bytes"]) // FLOAT32.itemsize
     groups: list[list[Leaf]] = []
     for dtype in DTYPES:
         room = 0
         for leaf in leaves:
             if leaf.dtype != dtype or not leaf.size:
                 continue
-            if leaf.size > room or len(groups[-1]) == MAX_LEAVES:
+            if leaf.size > room or len(groups[-1]) == LIMITS["bucket_leaves"]:
                 groups.append([])
                 room = capacity
             groups[-1].append(leaf)

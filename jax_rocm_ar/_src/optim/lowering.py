@@ -1,5 +1,6 @@
 """The primitive of a pass, which is lowered to a kernel where one can run."""
 
+import dataclasses
 import functools
 import itertools
 from collections.abc import Sequence
@@ -13,17 +14,18 @@ from jax.extend.mlir.dialects import stablehlo
 from jax.interpreters import mlir
 from jax.sharding import PartitionSpec
 
-from jax_rocm_ar._src import calls, compat, selection
-from jax_rocm_ar._src.collective import Collective
-from jax_rocm_ar._src.ops.lowering import as_fallback
-from jax_rocm_ar._src.ops.placement import place, placed_primitive
+from jax_rocm_ar._src.base import compat
+from jax_rocm_ar._src.lowering.origin import as_fallback
+from jax_rocm_ar._src.lowering.placement import place, placed_primitive
+from jax_rocm_ar._src.model.call import Call, Choice, Unsuitable
+from jax_rocm_ar._src.model.catalogue import ENUMS, LIMITS, RECORDS
+from jax_rocm_ar._src.model.operation import Groups, register
 from jax_rocm_ar._src.optim import on_lax
-from jax_rocm_ar._src.optim.passes import ROLES, Buffers, Pass
+from jax_rocm_ar._src.optim.passes import Buffers, Pass
 from jax_rocm_ar._src.optim.settings import FLOAT32, Axes
-from jax_rocm_ar._src.selection import Unsuitable
+from jax_rocm_ar._src.planning import planner
 
-_OP = "optimizer"
-_MAX_BLOCKS = 64  # `kMaxBlocks` of a GPU
+_OPERATION = register("optimizer")
 _FEWEST_FOR_A_BLOCK = 1024  # elements of a shard
 
 
@@ -79,22 +81,29 @@ def _positions(buffers: Buffers) -> dict[str, list[int]]:
     return {role: jax.tree.leaves(numbers) for role, numbers in numbered.items()}
 
 
-def _plan(spec: Pass, blocks: int, given: Buffers, made: Buffers) -> tuple[int, ...]:
-    dtypes = (
-        given["gradients"][0].dtype if "gradients" in given else FLOAT32,
-        spec.gradient_wire,
-        spec.bucket.dtype,
-        spec.parameter_wire,
-        given["mu"].dtype if "mu" in given else FLOAT32,
-    )
+def _bare_call(spec: Pass) -> Call:
+    return Call(_OPERATION, spec.bucket.dtype, (spec.bucket.size,), (), subject=repr(spec))
+
+
+def _call(spec: Pass, groups: Groups, blocks: int, given: Buffers, made: Buffers) -> Call:
+    dtypes = {
+        "gradient": given["gradients"][0].dtype if "gradients" in given else FLOAT32,
+        "gradient_wire": spec.gradient_wire,
+        "parameter": spec.bucket.dtype,
+        "parameter_wire": spec.parameter_wire,
+        "moment": given["mu"].dtype if "mu" in given else FLOAT32,
+    }
     sides = _positions(given), _positions(made)
     leaves = zip((leaf.size for leaf in spec.bucket.leaves), spec.decayed, strict=True)
-    return (
-        spec.bucket.size * spec.bucket.dtype.itemsize,
-        blocks,
-        *(calls.ELEMENTS[dtype.name] for dtype in dtypes),
-        *(side.get(role, [-1])[0] for role in ROLES for side in sides),
-        *itertools.chain.from_iterable(leaves),
+    return dataclasses.replace(
+        _bare_call(spec),
+        groups=groups,
+        choice=Choice(spec.kernel, f"a bucket with {len(spec.bucket.leaves)} of the leaves"),
+        fields={"blocks": blocks} | {name: ENUMS["Element"][t.name] for name, t in dtypes.items()},
+        tail=(
+            *(side.get(role, [-1])[0] for side in sides for role in RECORDS["BucketRoles"]),
+            *itertools.chain.from_iterable(leaves),
+        ),
     )
 
 
@@ -104,7 +113,7 @@ def _unfused(values: Sequence[ir.Value]) -> list[ir.Value]:
 
 
 def _lower_to_kernel(
-    pinned: bool,
+    under_set_mesh: bool,
     ctx: mlir.LoweringRuleContext,
     operands: Sequence[ir.Value],
     spec: Pass,
@@ -112,25 +121,19 @@ def _lower_to_kernel(
 ) -> Sequence[ir.Value]:
     """Raises `Unsuitable`. `given` has the operands' types."""
     bucket = spec.bucket
-    if max(leaf.size for leaf in bucket.leaves) * FLOAT32.itemsize > selection.MAX_BUFFER_BYTES:
+    if max(leaf.size for leaf in bucket.leaves) * FLOAT32.itemsize > LIMITS["buffer_bytes"]:
         raise Unsuitable("a leaf is larger than 2 GiB in float32")
-    placement = place(ctx, pinned)
+    placement = place(ctx, under_set_mesh)
     groups = placement.on_devices(compat.partition_groups(ctx, spec.axes, None))
-    selection.require_group(groups, placement.topology)
+    planner.require_group(groups, placement.topology)
     worthwhile = len(bucket.leaves) + bucket.shard_size // _FEWEST_FOR_A_BLOCK
-    blocks = min(placement.topology.resident_blocks(groups), _MAX_BLOCKS, worthwhile)
+    blocks = min(placement.topology.resident_blocks(groups), LIMITS["blocks"], worthwhile)
 
     made = _result_types(spec, given)
     if "sums" in made:
         made["sums"] = _array_type(given["factors"], (blocks, len(bucket.leaves), 2), FLOAT32)
-    launch = calls.Launch(
-        calls.Family.OPTIMIZER,
-        spec.kernel,
-        _plan(spec, blocks, given, made),
-        selection.Choice(spec.kernel, f"a bucket with {len(bucket.leaves)} of the leaves", blocks),
-        repr(spec),
-        groups,
-    )
+    call = _call(spec, groups, blocks, given, made)
+    step = planner.plan(call, placement.topology, spec.origin.options)
     ins, outs = _positions(given), _positions(made)
     aliases = {
         operand: result
@@ -138,8 +141,8 @@ def _lower_to_kernel(
         for operand, result in zip(ins.get(role, []), outs[role], strict=False)
     }
     types = [mlir.aval_to_ir_type(ctx.module_context, aval) for aval in jax.tree.leaves(made)]
-    call = placement.call(_OP, launch, spec.axes, spec.origin.line, spec.origin.stack)
-    results = _unfused(call.emit(_unfused(operands), types, aliases))
+    ffi_call = placement.ffi_call(step, spec.axes, spec.origin)
+    results = _unfused(ffi_call.emit(_unfused(operands), types, aliases))
     if "sums" in made:
         (index,) = outs["sums"]
         inner = ctx.replace(avals_in=[made["sums"]], avals_out=ctx.avals_out[index : index + 2])
@@ -149,24 +152,26 @@ def _lower_to_kernel(
 
 
 def _lower(
-    pinned: bool, ctx: mlir.LoweringRuleContext, *operands: ir.Value, spec: Pass, structure: Any
+    under_set_mesh: bool,
+    ctx: mlir.LoweringRuleContext,
+    *operands: ir.Value,
+    spec: Pass,
+    structure: Any,
 ) -> Sequence[ir.Value]:
     with_lax: Any = functools.partial(_with_lax, spec=spec, structure=structure)
     if spec.bucket.ranks == 1:
         return mlir.lower_fun(with_lax)(ctx, *operands)
     avals: Any = ctx.avals_in
     try:
-        return _lower_to_kernel(pinned, ctx, operands, spec, structure.unflatten(avals))
+        return _lower_to_kernel(under_set_mesh, ctx, operands, spec, structure.unflatten(avals))
     except Unsuitable as reason:
-        whole = Collective(_OP, spec.bucket.dtype, (spec.bucket.size,), groups=())
-        labelled = as_fallback(with_lax, f"The {spec}", whole, spec.origin, reason)
+        labelled = as_fallback(with_lax, _bare_call(spec), spec.origin, reason)
     return mlir.lower_fun(labelled)(ctx, *operands)
 
 
 @functools.cache
-def _primitive(pinned: bool) -> Primitive:
-    """`pinned` is as for the twins."""
-    primitive = placed_primitive("jra_optimizer_pass", _lower, pinned)
+def _primitive(under_set_mesh: bool) -> Primitive:
+    primitive = placed_primitive("jra_optimizer_pass", _lower, under_set_mesh)
     primitive.def_impl(_with_lax)
     primitive.def_abstract_eval(_abstract_eval)
     return primitive

@@ -1,4 +1,4 @@
-"""The passes of xla_ffi/kernels/optimizer.cc, written with `jax.lax`."""
+"""The passes of xla_ffi/kernels/optimizer/passes.cc, written with `jax.lax`."""
 
 from collections.abc import Sequence
 from typing import Any

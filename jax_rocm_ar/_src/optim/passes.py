@@ -8,32 +8,25 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jax_rocm_ar._src.ops import twins
-from jax_rocm_ar._src.ops.lowering import Origin
+from jax_rocm_ar._src.lowering.origin import Origin
+from jax_rocm_ar._src.model.catalogue import RECORDS
 from jax_rocm_ar._src.optim import checks
 from jax_rocm_ar._src.optim.layout import Bucket
 from jax_rocm_ar._src.optim.settings import FLOAT32, Axes, Settings
 
-# A pass takes and returns a dictionary of some of these, in the order of `Plan` in
-# xla_ffi/ffi/optimizer_calls.cc. What it both takes and returns is updated in place.
-ROLES = (
-    "gradients",  # this rank's, an array for each leaf
-    "parameters",  # an array for each leaf
-    "factors",  # `Factors`, in one array
-    "ratios",  # LAMB's trust ratio for each leaf
-    "sums",  # two arrays, with a sum of squares for each leaf
-    "reduced",  # a shard of the gradient, in place of "gradients"
-    "kept",  # a shard of the gradient, as a result
-    "mu",
-    "nu",
-    "master",
-)
-
+# A pass takes and returns a dictionary, whose keys are among the catalogue's `BucketRoles`:
+#   gradients, parameters   an array for each leaf; the gradients are this rank's
+#   factors                 `Factors`, in one array
+#   ratios                  LAMB's trust ratio for each leaf
+#   sums                    two arrays, with a sum of squares for each leaf
+#   reduced, kept           a shard of the gradient: in place of "gradients", and as a result
+#   mu, nu, master          shards of the state
+# What it both takes and returns is updated in place.
 Buffers = dict[str, Any]
 
 
 class Factors(NamedTuple):
-    """`Factors` of xla_ffi/kernels/bucket_arguments.h, which says what they mean."""
+    """`Factors` of xla_ffi/kernels/optimizer/arguments.h, which says what they mean."""
 
     before: Any = 1
     after: Any = 1
@@ -50,15 +43,15 @@ class Factors(NamedTuple):
     penalty: Any = 0
     decay: Any = 0
     learning: Any = 0
-    ticket: Any = 0
+    dependency: Any = 0
 
     def as_array(self) -> jax.Array:
-        return jnp.stack([jnp.asarray(factor, FLOAT32) for factor in self])
+        return jnp.stack([jnp.asarray(getattr(self, name), FLOAT32) for name in RECORDS["Factors"]])
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Pass:
-    kernel: str  # one of those in xla_ffi/kernels/optimizer.cc
+    kernel: str  # its algorithm in the catalogue
     bucket: Bucket
     axes: Axes
     replica_axes: Axes
@@ -93,5 +86,5 @@ def gather_pass(settings: Settings, bucket: Bucket) -> Pass:
         parameter_wire=settings.parameter_wire(bucket.dtype),
         may_skip=False,
         returns=("parameters",),
-        origin=twins.current_origin(),
+        origin=Origin.current(),
     )

@@ -12,8 +12,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jax_rocm_ar._src.model.catalogue import LIMITS
 from jax_rocm_ar._src.optim import checks, lowering, passes
-from jax_rocm_ar._src.optim.layout import SLICE_UNIT, Bucket, Leaf
+from jax_rocm_ar._src.optim.layout import Bucket, Leaf
 from jax_rocm_ar._src.optim.settings import FLOAT32, Axes, Settings
 
 # Ranks that work one rate out from their own copies of a sum may round it differently.
@@ -61,9 +62,9 @@ def scheduled(settings: Settings, name: str, count: jax.Array) -> Scalar:
 def _of_all_ranks(settings: Settings, values: list[jax.Array]) -> jax.Array:
     """A row for each rank. A pass gathers them, because it runs wherever the step does."""
     ranks = lax.axis_size(settings.axes)
-    leaf = Leaf(0, "scalars", (ranks, SLICE_UNIT), FLOAT32)
+    leaf = Leaf(0, "scalars", (ranks, LIMITS["slice_unit"]), FLOAT32)
     spec = passes.gather_pass(settings, Bucket((leaf,), ranks, has_master=True))
-    own = jnp.pad(jnp.stack(values), (0, SLICE_UNIT - len(values)))
+    own = jnp.pad(jnp.stack(values), (0, leaf.shape[1] - len(values)))
     made = lowering.run(
         dataclasses.replace(spec, parameter_wire=FLOAT32),
         {"factors": passes.Factors().as_array(), "master": own},

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_rocm_ar._src.ops.lowering import as_axes
+from jax_rocm_ar._src.lowering.placement import as_axes
 
 FLOAT32 = np.dtype(np.float32)
 DTYPES = (FLOAT32, np.dtype(jnp.bfloat16), np.dtype(np.float16))

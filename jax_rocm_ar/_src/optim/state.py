@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from jax_rocm_ar._src import compat
+from jax_rocm_ar._src.base import compat
 from jax_rocm_ar._src.optim import on_lax
 from jax_rocm_ar._src.optim.layout import Layout
 from jax_rocm_ar._src.optim.settings import FLOAT32, Settings

@@ -174,7 +174,7 @@ class Step:
     def _over_replicas(self, part: _Part, flow: Factors, earlier: list[jax.Array]) -> jax.Array:
         """`earlier` has a result of each bucket before, so that XLA cannot start all at once."""
         if len(earlier) >= _BUCKETS_IN_FLIGHT:
-            flow = flow._replace(ticket=earlier[-_BUCKETS_IN_FLIGHT][0])
+            flow = flow._replace(dependency=earlier[-_BUCKETS_IN_FLIGHT][0])
         factors = flow.as_array()
         made = part.run("collect", ["kept", "sums"], gradients=part.gradients, factors=factors)
         return lax.psum(made["kept"], self.settings.replica_axes)
@@ -217,7 +217,7 @@ class Step:
                 source: Buffers = {"reduced": part.kept, "factors": from_shard}
             elif self.replicas > 1:
                 # A second reduction of a bucket waits for the norm.
-                reduced = self._over_replicas(part, flow._replace(ticket=factors.after), done)
+                reduced = self._over_replicas(part, flow._replace(dependency=factors.after), done)
                 source = {"reduced": reduced, "factors": from_shard}
             else:
                 source = {"gradients": part.gradients, "factors": from_ranks}

@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Iterator
 from typing import Any
 
-from jax_rocm_ar._src.errors import CollectiveError
+from jax_rocm_ar._src.base.errors import CollectiveError
 from jax_rocm_ar._src.runtime.exchange import Exchange
 
 # One process may have to move a whole state to or from slow storage.

@@ -12,9 +12,9 @@ from typing import Any
 
 import jax
 
+from jax_rocm_ar._src.model.topology import Member, Pair
 from jax_rocm_ar._src.runtime import handles
 from jax_rocm_ar._src.runtime.neighbours import Neighbours, with_cure
-from jax_rocm_ar._src.runtime.topology import Member, Pair
 
 _UNREACHABLE = "their processes cannot connect; they need one user and one network namespace"
 _FAULT_BOARD = -1  # in place of a slot

@@ -11,12 +11,14 @@ from typing import Any
 
 import jax
 
-from jax_rocm_ar._src import native, options, thresholds, tuning
-from jax_rocm_ar._src.errors import CollectiveError
+from jax_rocm_ar._src.base.errors import CollectiveError
+from jax_rocm_ar._src.base.version import __version__
+from jax_rocm_ar._src.model import catalogue, options
+from jax_rocm_ar._src.model.topology import LINKS, Member, Pair, Table, Topology
+from jax_rocm_ar._src.planning import tuning
+from jax_rocm_ar._src.runtime import native
 from jax_rocm_ar._src.runtime.arenas import hardware_ordinal
 from jax_rocm_ar._src.runtime.neighbours import with_cure
-from jax_rocm_ar._src.runtime.topology import LINKS, Member, Pair, Topology
-from jax_rocm_ar._src.version import __version__
 
 DISABLED = "JAX_ROCM_AR_DISABLE is set"
 
@@ -73,7 +75,7 @@ def _find_links(platform: str, members: list[Member]) -> list[tuple[Pair, str]]:
     return links
 
 
-def _load_tuning(topology: Topology, gather: Callable[[Any], list[Any]]) -> thresholds.Table:
+def _load_tuning(topology: Topology, gather: Callable[[Any], list[Any]]) -> Table:
     table, problem = {}, ""
     try:
         table = tuning.load(machine) if (machine := topology.machine()) else {}
@@ -91,6 +93,7 @@ def discover(platform: str, gather: Callable[[Any], list[Any]]) -> Topology:
     """The topology, before any pair has been tested."""
     settings = {
         "The version of jax_rocm_ar": __version__,
+        "The hash of its catalogue of kernels": catalogue.HASH,
         "The version of jax": jax.__version__,
         "JAX_ROCM_AR_DISABLE": "set" if options.disabled() else "unset",
     }
@@ -101,7 +104,7 @@ def discover(platform: str, gather: Callable[[Any], list[Any]]) -> Topology:
     if problem := next((problem for _, problem in reports if problem), ""):
         return Topology(platform, problem=problem)
     members = sorted((Member(*row) for rows, _ in reports for row in rows), key=lambda m: m.id)
-    most = native.backend(platform).module.MAX_SLOTS
+    most = catalogue.LIMITS["host_devices"]
     hosts = [member.host for member in members]
     if max(map(hosts.count, set(hosts))) > most:
         return Topology(

@@ -7,8 +7,8 @@ from typing import Any
 
 import jax
 
-from jax_rocm_ar._src import compat
-from jax_rocm_ar._src.errors import CollectiveError
+from jax_rocm_ar._src.base import compat
+from jax_rocm_ar._src.base.errors import CollectiveError
 
 _IN_INIT = "in init(). Every process must call jax_rocm_ar.init()."
 # A wait is counted in turns, so that a suspension of the job costs it only one.

@@ -15,14 +15,14 @@ from typing import Any
 
 import jax
 
-from jax_rocm_ar._src import compat, native
-from jax_rocm_ar._src.errors import CollectiveError
-from jax_rocm_ar._src.runtime import discovery, draining
+from jax_rocm_ar._src.base import compat
+from jax_rocm_ar._src.base.errors import CollectiveError
+from jax_rocm_ar._src.model.topology import Topology, pairs_of
+from jax_rocm_ar._src.runtime import discovery, draining, native
 from jax_rocm_ar._src.runtime.arenas import Arenas
 from jax_rocm_ar._src.runtime.exchange import Exchange
 from jax_rocm_ar._src.runtime.neighbours import Neighbours
 from jax_rocm_ar._src.runtime.session import Session
-from jax_rocm_ar._src.runtime.topology import Topology, pairs_of
 
 DEFAULT_TIMEOUT = 600.0
 # Processes start unevenly, whatever the bound on a kernel's wait.

@@ -10,8 +10,8 @@ from typing import Any
 
 import jax
 
-from jax_rocm_ar._src.calls import Groups
-from jax_rocm_ar._src.errors import CollectiveError
+from jax_rocm_ar._src.base.errors import CollectiveError
+from jax_rocm_ar._src.model.operation import Groups
 from jax_rocm_ar._src.runtime import draining, handles
 from jax_rocm_ar._src.runtime.neighbours import with_cure
 from jax_rocm_ar._src.runtime.session import Session

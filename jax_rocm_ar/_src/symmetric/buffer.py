@@ -11,26 +11,26 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jax_rocm_ar._src import collective, compat, native, selection
-from jax_rocm_ar._src.errors import CollectiveError
-from jax_rocm_ar._src.ops import lowering, twins
+from jax_rocm_ar._src.base import compat
+from jax_rocm_ar._src.base.errors import CollectiveError
+from jax_rocm_ar._src.lowering.origin import Origin
+from jax_rocm_ar._src.lowering.placement import as_axes
+from jax_rocm_ar._src.model.call import carrier_dtype
+from jax_rocm_ar._src.model.catalogue import LIMITS
 from jax_rocm_ar._src.symmetric import primitive
-from jax_rocm_ar._src.symmetric.primitive import Request, Signalling, Until
+from jax_rocm_ar._src.symmetric.primitive import Request
 from jax_rocm_ar._src.symmetric.spec import Spec
 
 Result = TypeVar("Result")
 
-# What frees each live buffer, by the serial number on its ticket.
+# What frees each live buffer, by the serial number in its id.
 live: dict[int, Callable[[], None]] = {}
 
-_SIGNALLING = {"add": Signalling.ADD, "set": Signalling.SET}
-_UNTIL = {"at_least": Until.AT_LEAST, "equal": Until.EQUAL}
 
-
-def _choose(name: str, choices: dict[str, Result], key: str) -> Result:
+def _choose(name: str, key: str, *choices: str) -> str:
     if key not in choices:
         raise ValueError(f"{name} must be {' or '.join(map(repr, choices))}, not {key!r}.")
-    return choices[key]
+    return key
 
 
 def _integer(name: str, value: Any) -> Any:
@@ -87,7 +87,7 @@ def _warn_of_ignored(request: Request, **is_given: bool) -> None:
 
 
 def _axes(axis_name: Any) -> tuple[Any, ...]:
-    axes = lowering.as_axes(axis_name)
+    axes = as_axes(axis_name)
     manual = jax.sharding.get_abstract_mesh().manual_axes
     if manual and not (axes and set(axes) <= set(manual) and len(set(axes)) == len(axes)):
         raise ValueError(f"axis_name must name some of the axes {manual}, not {axis_name!r}.")
@@ -105,9 +105,9 @@ class Buffer:
     the first dimension. These two, `signal`, `value` and `count` may be traced.
     """
 
-    def __init__(self, spec: Spec, ticket: Any) -> None:
+    def __init__(self, spec: Spec, buffer_id: Any) -> None:
         self._spec = spec
-        self._ticket = ticket
+        self._id = buffer_id
 
     @property
     def name(self) -> str:
@@ -129,7 +129,7 @@ class Buffer:
         return f"<symmetric buffer {self._spec}>"
 
     def tree_flatten(self) -> tuple[tuple[Any], Spec]:
-        return (self._live_ticket(),), self._spec
+        return (self._live_id(),), self._spec
 
     @classmethod
     def tree_unflatten(cls, spec: Spec, leaves: tuple[Any]) -> "Buffer":
@@ -142,8 +142,8 @@ class Buffer:
         """
         if compat.is_tracing():
             raise TypeError(f"Free the symmetric buffer {self._spec} outside jit and shard_map.")
-        self._ticket = np.asarray(self._ticket)
-        live[int(self._live_ticket()[1])]()
+        self._id = np.asarray(self._id)
+        live[int(self._live_id()[1])]()
 
     def write(self, x: Any, *, at: Any = 0) -> None:
         """Stores `x`, which is some rows or a single one, in this rank's buffer."""
@@ -162,7 +162,7 @@ class Buffer:
         if signal is None:
             _warn_of_ignored(request, count=not _is_one(count))
         else:
-            request = dataclasses.replace(request, signalling=Signalling.AWAIT)
+            request = dataclasses.replace(request, signalling="await")
         return self._transfer(request, at=at, signal=signal, value=count)
 
     def put(
@@ -178,8 +178,8 @@ class Buffer:
     ) -> None:
         """Stores `x` in a peer's buffer. With `signal`, it then does what `Buffer.signal` does."""
         x, rows = self._as_rows(x)
-        how = _choose("op", _SIGNALLING, op)
-        signalling = Signalling.NONE if signal is None else how
+        how = _choose("op", op, "add", "set")
+        signalling = "none" if signal is None else how
         request = self._request("put", _axes(axis_name), rows=rows, signalling=signalling)
         if signal is None:
             _warn_of_ignored(request, value=not _is_one(_integer("value", value)), op=op != "add")
@@ -196,7 +196,7 @@ class Buffer:
 
         A rank that has waited for it sees all that this rank wrote before, in any buffer.
         """
-        signalling = _choose("op", _SIGNALLING, op)
+        signalling = _choose("op", op, "add", "set")
         request = self._request("signal", _axes(axis_name), signalling=signalling)
         self._transfer(request, peer=peer, signal=_integer("signal", signal), value=value)
 
@@ -208,14 +208,14 @@ class Buffer:
         By default `value` is `count` more than the last wait on this signal was for. So each wait
         takes that many of `put(signal=...)`, however far ahead their senders are.
         """
-        condition = _choose("until", _UNTIL, until)
+        condition = _choose("until", until, "at_least", "equal")
         if value is None:
-            if condition == Until.EQUAL:
+            if condition == "equal":
                 raise ValueError("until='equal' needs a value.")
-            value, condition = _count(count), Until.NEXT
+            value, condition = _count(count), "next"
         elif not _is_one(count):
             raise ValueError("Give wait a value or a count, not both.")
-        request = self._request("wait", signalling=Signalling.AWAIT, until=condition)
+        request = self._request("wait", signalling="await", until=condition)
         self._transfer(request, signal=_integer("signal", signal), value=value)
 
     def barrier(self, axis_name: Any) -> None:
@@ -224,7 +224,7 @@ class Buffer:
 
     def psum(self, axis_name: Any, *, at: int = 0, rows: int | None = None) -> jax.Array:
         """The sum of all ranks' rows, with the bits of `jra.psum`. It is a barrier at both ends."""
-        if collective.carrier_dtype("psum", self.dtype) != self.dtype:
+        if carrier_dtype(primitive.OPERATIONS["psum"], self.dtype) != self.dtype:
             raise TypeError(
                 f"psum on symmetric buffer {self._spec} needs floats of 16 bits or more, or "
                 "integers of 32 or more. Use jra.psum(buffer.read(), ...)."
@@ -246,7 +246,7 @@ class Buffer:
         shape, ranks = [request.rows, *self.shape[1:]], lax.axis_size(request.axes)
         axis = np.lib.array_utils.normalize_axis_index(axis, len(shape) + (not tiled))
         shape[axis : axis + tiled] = [shape[axis] * ranks if tiled else ranks]
-        if request.nbytes * ranks > selection.MAX_BUFFER_BYTES:
+        if request.nbytes * ranks > LIMITS["buffer_bytes"]:
             raise ValueError(f"{request} would give more than 2 GiB. Gather fewer rows at a time.")
         result = jax.ShapeDtypeStruct(shape, self.dtype)
         return self._bind(dataclasses.replace(request, result=result, concat_dimension=axis))
@@ -257,7 +257,7 @@ class Buffer:
         `table` is a uint32 array that holds every rank's address of this buffer. `kernel` passes it
         to a `jax.ffi.ffi_call` of yours, and returns at least one result of that.
         """
-        words = native.backend("cpu").module.TABLE_BYTES // 4
+        words = LIMITS["table_bytes"] // 4
         table = jax.ShapeDtypeStruct((words,), np.uint32)
         results = kernel(self._bind(self._request("call", _axes(axis_name), result=table)))
         if not jax.tree.leaves(results):
@@ -275,18 +275,22 @@ class Buffer:
         scalars = self._scalars(request)
         return jax.tree.unflatten(
             tree,
-            primitive.bind(request, self._checked_ticket(), *scalars, *map(jnp.asarray, leaves)),
+            primitive.bind(request, self._checked_id(), *scalars, *map(jnp.asarray, leaves)),
         )
 
-    def _live_ticket(self) -> Any:
-        """A ticket on a device is left to the kernel."""
-        ticket = self._ticket
-        if isinstance(ticket, np.ndarray) and ticket.shape == (2,) and int(ticket[1]) not in live:
+    def _live_id(self) -> Any:
+        """An id on a device is left to the kernel."""
+        buffer_id = self._id
+        if (
+            isinstance(buffer_id, np.ndarray)
+            and buffer_id.shape == (2,)
+            and int(buffer_id[1]) not in live
+        ):
             raise CollectiveError(
                 f"The symmetric buffer {self._spec} has been freed, by free(), its pool's close() "
                 "or shutdown(). Allocate it again, and use the new one."
             )
-        return ticket
+        return buffer_id
 
     def _as_rows(self, x: Any) -> tuple[jax.Array, int]:
         given = x.dtype if isinstance(x, np.ndarray) else jnp.result_type(x, self.dtype)
@@ -304,7 +308,7 @@ class Buffer:
         return x.astype(self.dtype), rows
 
     def _request(self, op: str, axes: tuple[Any, ...] = (), **details: Any) -> Request:
-        request = Request(op, self._spec, twins.current_origin(), axes, **details)
+        request = Request(op, self._spec, Origin.current(), axes, **details)
         if not jax.sharding.get_abstract_mesh().manual_axes:
             raise TypeError(f"Call {request} inside jax.shard_map.")
         return request
@@ -346,14 +350,14 @@ class Buffer:
             _counter(value),
         )
 
-    def _checked_ticket(self) -> Any:
-        ticket = self._live_ticket()
-        if jnp.shape(ticket) != (2,):
+    def _checked_id(self) -> Any:
+        buffer_id = self._live_id()
+        if jnp.shape(buffer_id) != (2,):
             raise ValueError(f"Pass the symmetric buffer {self._spec} with PartitionSpec().")
-        return ticket
+        return buffer_id
 
     def _bind(self, request: Request, *operands: Any, same_along: tuple[Any, ...] = ()) -> Any:
-        results = primitive.bind(request, self._checked_ticket(), *operands)
+        results = primitive.bind(request, self._checked_id(), *operands)
         manual = jax.sharding.get_abstract_mesh().manual_axes
         varying = tuple(axis for axis in manual if axis not in same_along)
         return lax.pcast(results[0], varying, to="varying") if results else None

@@ -13,10 +13,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 
-from jax_rocm_ar._src import compat, selection
-from jax_rocm_ar._src.calls import Groups
-from jax_rocm_ar._src.errors import CollectiveError
-from jax_rocm_ar._src.ops.lowering import as_axes
+from jax_rocm_ar._src.base import compat
+from jax_rocm_ar._src.base.errors import CollectiveError
+from jax_rocm_ar._src.lowering.placement import as_axes
+from jax_rocm_ar._src.model.call import Unsuitable
+from jax_rocm_ar._src.model.catalogue import LIMITS
+from jax_rocm_ar._src.model.operation import Groups
+from jax_rocm_ar._src.planning import planner
 from jax_rocm_ar._src.runtime import lifecycle
 from jax_rocm_ar._src.runtime.region import Region
 from jax_rocm_ar._src.symmetric import buffer, primitive
@@ -123,8 +126,8 @@ class Pool:
         self._allocations: dict[str, _Allocation] = {}
         with lifecycle.holding(compat.platform_of(mesh.devices.flat[0])) as session:
             try:
-                selection.require_group(self._groups, session.topology)
-            except selection.Unsuitable as reason:
+                planner.require_group(self._groups, session.topology)
+            except Unsuitable as reason:
                 raise CollectiveError(
                     f"There can be no symmetric memory on these devices: {reason}. It has no "
                     "fallback; a Pool(mesh, axis_name) needs only the peers along some axes."
@@ -155,8 +158,7 @@ class Pool:
         global _last_serial
         spec = self._spec(shape, dtype, name, signals)
         with self._holding():
-            module = self._region.module
-            lead = aligned(signals * module.SIGNAL_BYTES)
+            lead = aligned(signals * LIMITS["signal_bytes"])
             size = lead + aligned(spec.nbytes)
             in_use = sum(1 << a.index for pool in _open for a in pool._allocations.values())
             states = self._region.meet(
@@ -167,9 +169,9 @@ class Pool:
             # A process may have buffers in other pools, of which the rest know nothing.
             in_use = functools.reduce(operator.or_, (mask for mask, _ in states))
             index = (~in_use & in_use + 1).bit_length() - 1
-            if index >= module.MAX_BUFFERS:
+            if index >= (most := LIMITS["symmetric_buffers"]):
                 raise CollectiveError(
-                    f"There are {module.MAX_BUFFERS} symmetric buffers already. Free some, or use "
+                    f"There are {most} symmetric buffers already. Free some, or use "
                     "the rows of a larger one."
                 )
             _last_serial = max(serial for _, serial in states) + 1
@@ -204,7 +206,7 @@ class Pool:
         if not is_number and dtype != np.bool_:
             raise TypeError(f"dtype must be bool or a number of 8 bits or more, not {dtype}.")
         spec = Spec(name, self._name, tuple(map(int, sizes)), dtype, int(signals), self._groups)
-        if spec.nbytes > selection.MAX_BUFFER_BYTES:
+        if spec.nbytes > LIMITS["buffer_bytes"]:
             raise ValueError(f"The buffer {spec} would be larger than 2 GiB. Split it.")
         return spec
 

@@ -5,7 +5,6 @@ calls on one buffer, so that a read of one could pass the wait on another.
 """
 
 import dataclasses
-import enum
 import functools
 import math
 from collections.abc import Iterable, Sequence
@@ -18,43 +17,31 @@ from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 from jax.interpreters import ad, batching, mlir
 
-from jax_rocm_ar._src import calls, compat, selection
-from jax_rocm_ar._src.errors import CollectiveError
-from jax_rocm_ar._src.ops import lowering
-from jax_rocm_ar._src.ops.placement import Placement, place, placed_primitive
+from jax_rocm_ar._src.base import compat
+from jax_rocm_ar._src.base.errors import CollectiveError
+from jax_rocm_ar._src.lowering.origin import Origin
+from jax_rocm_ar._src.lowering.placement import Placement, place, placed_primitive
+from jax_rocm_ar._src.model.call import Call, Choice, Step, Unsuitable
+from jax_rocm_ar._src.model.catalogue import ENUMS
+from jax_rocm_ar._src.model.operation import Groups, register
+from jax_rocm_ar._src.planning import planner
 from jax_rocm_ar._src.symmetric.spec import Spec
 
-SUM_ALGORITHMS = ("one_shot_bulk", "two_shot_packets", "two_shot_bulk")
-# The operands of a transfer are the ticket, four scalars, and then its arrays.
+# The operands of a transfer are the buffer's id, four scalars, and then its arrays.
 _FIRST_ARRAY = 5
-_KERNELS = {
-    **dict.fromkeys(("write", "put", "signal", "in_order"), "put"),
-    **dict.fromkeys(("read", "get", "wait"), "get"),
-    "barrier": "barrier",
-    "call": "table",
-    "all_gather": "bulk",
+_DESCRIPTIONS: dict[str, dict[str, Any]] = {
+    **{op: {"kernels_of": "symmetric_put"} for op in ("write", "put", "signal", "in_order")},
+    **{op: {"kernels_of": "symmetric_get"} for op in ("read", "get", "wait")},
+    "barrier": {},
+    "call": {},
+    "psum": {"reduction": "sum"},
+    "all_gather": {"concatenates": True},
 }
+OPERATIONS = {op: register(f"symmetric_{op}", **given) for op, given in _DESCRIPTIONS.items()}
 _POSTPONED = (
     "linearized or transposed: its operand is a tangent, so JAX would part it from the calls "
     "around it. Give what is differentiated a jax.custom_vjp, whose backward function makes them"
 )
-
-
-class Signalling(enum.IntEnum):
-    """As in xla_ffi/kernels/symmetric_arguments.h."""
-
-    NONE = 0
-    ADD = 1
-    SET = 2
-    AWAIT = 3
-
-
-class Until(enum.IntEnum):
-    """As in xla_ffi/protocol/directory.h."""
-
-    NEXT = 0
-    AT_LEAST = 1
-    EQUAL = 2
 
 
 @dataclasses.dataclass(frozen=True)
@@ -63,12 +50,12 @@ class Request:
 
     op: str
     spec: Spec
-    origin: lowering.Origin
+    origin: Origin
     axes: tuple[Any, ...] = ()  # none for a call that names no peer
     rows: int = 0
     result: jax.ShapeDtypeStruct | None = None
-    signalling: Signalling = Signalling.NONE
-    until: Until = Until.NEXT
+    signalling: str = "none"  # These two name enumerators of the catalogue.
+    until: str = "next"
     first_row: int = 0  # of a collective; the others have an operand for it
     concat_dimension: int = 0
     is_postponed: bool = False  # see `_leave_refusal`
@@ -131,10 +118,10 @@ def _abstract_eval(*avals: Any, request: Request) -> Any:
     return results, {_Order(request.spec.devices), _NoFastPath(request.with_line)}
 
 
-def _groups(ctx: mlir.LoweringRuleContext, placement: Placement, request: Request) -> calls.Groups:
+def _groups(ctx: mlir.LoweringRuleContext, placement: Placement, request: Request) -> Groups:
     spec = request.spec
     if spec.devices != set(placement.ids):
-        raise selection.Unsuitable(
+        raise Unsuitable(
             f"its pool is on devices {sorted(spec.devices)}, and the mesh on "
             f"{sorted(placement.ids)}. Allocate it from a jra.symmetric.Pool of this mesh"
         )
@@ -143,74 +130,54 @@ def _groups(ctx: mlir.LoweringRuleContext, placement: Placement, request: Reques
     groups = placement.on_devices(compat.partition_groups(ctx, request.axes, None))
     for group in groups:
         if not any(set(group) <= set(shared) for shared in spec.groups):
-            raise selection.Unsuitable(
+            raise Unsuitable(
                 f"devices {list(group)} do not share it, only each of {list(spec.groups)}. "
                 "Allocate it from a jra.symmetric.Pool over these axes"
             )
     return groups
 
 
-def _is_whole_group(request: Request, groups: calls.Groups) -> bool:
-    return len(groups) == len(request.spec.groups)
-
-
-def _sum_algorithm(request: Request, groups: calls.Groups, placement: Placement) -> tuple[str, str]:
-    algorithm, reason = request.origin.options.algorithm, "set by options"
-    if len(groups[0]) == 1:
-        return SUM_ALGORITHMS[0], "a group of one"
-    if algorithm not in SUM_ALGORITHMS:
-        table, rule = selection.find_rule("symmetric_psum", groups, placement.topology)
-        algorithm = rule.algorithm(request.nbytes)
-        reason = f"the {table} table's choice for {request.nbytes} bytes"
-    if algorithm == "two_shot_bulk" and not _is_whole_group(request, groups):
-        return "two_shot_packets", "two_shot_bulk needs the whole of the pool's group"
-    return algorithm, reason
-
-
-def _launch(request: Request, groups: calls.Groups, placement: Placement) -> calls.Launch:
-    spec, dtype = request.spec, calls.scalar_dtype(request.spec.dtype)
-    if request.op == "psum":
-        kernel, reason = _sum_algorithm(request, groups, placement)
-        reduction = calls.reduction_of("psum", dtype)
-    else:
-        kernel, reason, reduction = _KERNELS[request.op], "its only kernel", calls.Reduction()
-    max_blocks = placement.topology.resident_blocks(groups)
-    part = (request.rows, *spec.shape[1:])
-    plan = (
-        request.nbytes,
-        spec.fingerprint,
-        spec.nbytes,
-        spec.row_bytes,
-        spec.signals,
-        max_blocks,
-        calls.poison_of(spec.dtype, dtype),
-        bool(request.axes),
-        request.signalling,
-        request.until,
-        request.first_row * spec.row_bytes,
-        math.prod(part[request.concat_dimension :]) * spec.dtype.itemsize,
-        _is_whole_group(request, groups),
-        *reduction,
+def _plan(request: Request, groups: Groups, placement: Placement) -> Step:
+    spec, is_whole_group = request.spec, len(groups) == len(request.spec.groups)
+    call = Call(
+        OPERATIONS[request.op],
+        spec.dtype,
+        (request.rows, *spec.shape[1:]),
+        groups,
+        concat_dimension=request.concat_dimension,
+        subject=str(request),
+        fields={
+            "fingerprint": spec.fingerprint,
+            "buffer_bytes": spec.nbytes,
+            "row_bytes": spec.row_bytes,
+            "signals": spec.signals,
+            "has_peer": bool(request.axes),
+            "signalling": ENUMS["Signalling"][request.signalling],
+            "until": ENUMS["Until"][request.until],
+            "offset": request.first_row * spec.row_bytes,
+            "is_whole_group": is_whole_group,
+        },
     )
-    choice = selection.Choice(kernel, reason, max_blocks)
-    return calls.Launch(calls.Family.SYMMETRIC, kernel, plan, choice, str(request), groups)
+    step = planner.plan(call, placement.topology, request.origin.options)
+    if step.choice.algorithm != "two_shot_bulk" or is_whole_group:
+        return step
+    choice = Choice("two_shot_packets", "two_shot_bulk needs the whole of the pool's group")
+    return planner.plan(
+        dataclasses.replace(call, choice=choice), placement.topology, request.origin.options
+    )
 
 
 def _lower(
-    pinned: bool, ctx: mlir.LoweringRuleContext, *operands: ir.Value, request: Request
+    under_set_mesh: bool, ctx: mlir.LoweringRuleContext, *operands: ir.Value, request: Request
 ) -> Sequence[ir.Value]:
     if request.is_postponed:
         _refuse(_POSTPONED, request=request)
     try:
-        placement = place(ctx, pinned)
-        groups = _groups(ctx, placement, request)
-        selection.require_group(groups, placement.topology)
-    except selection.Unsuitable as reason:
+        placement = place(ctx, under_set_mesh)
+        step = _plan(request, _groups(ctx, placement, request), placement)
+    except Unsuitable as reason:
         raise CollectiveError(f"{request.with_line} cannot run: {reason}.") from None
-    launch = _launch(request, groups, placement)
-    call = placement.call(
-        f"symmetric_{request.op}", launch, request.axes, request.origin.line, request.origin.stack
-    )
+    call = placement.ffi_call(step, request.axes, request.origin)
     order = _Order(request.spec.devices)
     types = [mlir.aval_to_ir_type(ctx.module_context, aval) for aval in ctx.avals_out]
     kept = range(1, len(types) + 1) if request.op == "in_order" else ()
@@ -225,7 +192,7 @@ def _lower(
 
 def _unfused(value: ir.Value) -> ir.Value:
     """XLA's GPU compiler fuses a call with the slices around it, and aborts if it has a token."""
-    is_small = math.prod(ir.RankedTensorType(value.type).shape) <= 2  # a scalar, or the ticket
+    is_small = math.prod(ir.RankedTensorType(value.type).shape) <= 2  # a scalar, or the id
     return value if is_small else stablehlo.OptimizationBarrierOp([value]).results[0]
 
 
@@ -267,9 +234,8 @@ def _warn_of_repeating(effects: Iterable[Effect]) -> None:
 
 
 @functools.cache
-def _primitive(pinned: bool) -> Primitive:
-    """`pinned` is as for the twins."""
-    primitive = placed_primitive("jra_symmetric", _lower, pinned)
+def _primitive(under_set_mesh: bool) -> Primitive:
+    primitive = placed_primitive("jra_symmetric", _lower, under_set_mesh)
     primitive.def_effectful_abstract_eval(_abstract_eval)
     ad.primitive_jvps[primitive] = functools.partial(
         _refuse, "differentiated. Use lax.stop_gradient on its operand, or a jax.custom_vjp"

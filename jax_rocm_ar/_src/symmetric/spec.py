@@ -7,7 +7,7 @@ import zlib
 import jax
 import numpy as np
 
-from jax_rocm_ar._src.calls import Groups
+from jax_rocm_ar._src.model.operation import Groups
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,7 +33,7 @@ class Spec:
 
     @property
     def fingerprint(self) -> int:
-        """A kernel refuses a ticket for a buffer with another."""
+        """A kernel refuses the id of a buffer with another."""
         return zlib.crc32(repr(self).encode()) or 1
 
     def __str__(self) -> str:

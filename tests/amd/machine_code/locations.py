@@ -6,11 +6,11 @@ import subprocess
 from collections.abc import Iterator
 from pathlib import Path
 
-from jax_rocm_ar._src import native
+from jax_rocm_ar._src.base import build
 
 
 def installed_extension() -> Path | None:
-    return next(native._library_folder().glob("_hip.*so"), None)
+    return next(build.library_folder().glob("_hip.*so"), None)
 
 
 def _roots() -> Iterator[Path]:

@@ -36,8 +36,8 @@ class Anatomy:
         self.drains = self.find(lambda i: i.opcode == "s_waitcnt" and "vmcnt(0)" in i.operands)
         self.clocks = self.find(lambda i: i.opcode == "s_memrealtime")
         self.ends = self.find(lambda i: i.opcode == "s_endpgm")
-        self.is_bulk = bool({"Bulk", "Pulled", "TwoShotBulkSum"} & set(self.words))
-        self.has_opening_round = self.words[0] in ("Pull", "Barrier")
+        self.is_bulk = bool({"Bulk", "Pull", "TwoShotBulkSum"} & set(self.words))
+        self.has_opening_round = self.words[0] in ("DirectRead", "Barrier")
 
     def find(self, matches: Callable[[Instruction], bool]) -> set[int]:
         return {index for index, i in enumerate(self.kernel.instructions) if matches(i)}
@@ -99,7 +99,7 @@ class Anatomy:
     @functools.cached_property
     def closing_waits(self) -> set[int]:
         """Of a pulled call: for the headers after which no data is read."""
-        if "Pulled" not in self.words:
+        if "Pull" not in self.words:
             return set()
         return self.header_waits - self.flow.before(self.bulk_reads, avoiding=set())
 
@@ -156,7 +156,7 @@ def polls_at_system_scope(code: Anatomy) -> Iterator[str]:
         return
     # A hop waits for headers, and for packets if it has any.
     expected = code.hops * (2 if "Packets" in code.words else 1)
-    if "Pull" in code.words:  # The opening round, and one more.
+    if "DirectRead" in code.words:  # The opening round, and one more.
         expected = 3 if "TwoShotPacketsSum" in code.words else 2
     if len(code.waits) < expected:
         yield f"it has {len(code.waits)} bounded waits, and needs {expected}"
@@ -255,7 +255,7 @@ def acquires_after_the_opening_round(code: Anatomy) -> Iterator[str]:
 
 def closes_after_pulling(code: Anatomy) -> Iterator[str]:
     """Its last header says that the whole block has read, so a barrier comes first."""
-    if "Pulled" not in code.words:
+    if "Pull" not in code.words:
         return
     if not code.closing_waits:
         yield "it waits for no header after its last read"

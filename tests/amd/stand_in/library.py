@@ -11,7 +11,7 @@ import jax
 import numpy as np
 
 from amd.machine_code.kernels import readable_name
-from jax_rocm_ar._src import native
+from jax_rocm_ar._src.runtime import native
 
 HOST = -1  # in place of a GPU
 OUT_OF_MEMORY = 2

@@ -1,0 +1,43 @@
+"""Writes a step as the attributes of an FFI call. xla_ffi/ffi/attributes.h reads them.
+
+They hold global device ids and static parameters, never pointers or numbers in order of creation,
+so that cached and serialised programs stay valid in another process.
+"""
+
+import math
+import zlib
+
+from jax_rocm_ar._src.model import catalogue
+from jax_rocm_ar._src.model.call import Step
+
+Attributes = dict[str, str | list[int]]
+
+
+def attributes_of(
+    step: Step, *, description: str, site: object, partitions: tuple[int, ...] = ()
+) -> Attributes:
+    """The call's attributes.
+
+    Args:
+      step: what it runs.
+      description: names it in error messages.
+      site: tells it from other calls of the same shape. Its repr is equal in all processes.
+      partitions: each partition's device, if the call has a partition id to check that against.
+    """
+    call, choice = step.call, step.choice
+    plan = [int(value) - 2**64 * (value >= 2**63) for value in step.plan]
+    identity = (str(call), choice.algorithm, call.groups, call.pairs, plan, site)
+    head = catalogue.Named(
+        catalogue=catalogue.HASH,
+        signature=zlib.crc32(repr(identity).encode()) or 1,
+        kernel=call.operation.kernels[choice.algorithm].index,
+        nbytes=math.prod(call.shape) * call.carrier.itemsize,
+    )
+    return {
+        "choice": f"{choice.algorithm}: {choice.reason}",
+        "description": description,
+        "groups": [number for group in call.groups for number in (len(group), *group)],
+        "pairs": [device for pair in call.pairs or () for device in pair],
+        "partitions": list(partitions),
+        "plan": [*(head[name] for name in catalogue.RECORDS["PlanHead"]), *plan],
+    }

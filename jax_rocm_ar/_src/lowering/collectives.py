@@ -1,0 +1,108 @@
+"""Lowers a collective to one of our FFI calls, or to what `jax.lax` would have made of it."""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.extend.core import Primitive
+from jax.extend.mlir import ir
+from jax.extend.mlir.dialects import stablehlo
+from jax.interpreters import mlir
+
+from jax_rocm_ar._src.base import compat
+from jax_rocm_ar._src.lowering.origin import Origin, as_fallback
+from jax_rocm_ar._src.lowering.placement import FfiCall, as_axes, place
+from jax_rocm_ar._src.model.call import Call, Unsuitable
+from jax_rocm_ar._src.model.operation import Operation
+from jax_rocm_ar._src.planning import planner
+
+
+def plan_call(
+    ctx: mlir.LoweringRuleContext,
+    call: Call,
+    axes: tuple[Any, ...],
+    origin: Origin,
+    under_set_mesh: bool,
+) -> FfiCall:
+    """`call` is on partitions. Raises `Unsuitable` if it is to stay with `jax.lax`."""
+    if not isinstance(math.prod(call.shape), int):
+        raise Unsuitable("its shape is symbolic")
+    placement = place(ctx, under_set_mesh)
+    if sorted(p for group in call.groups for p in group) != list(range(len(placement.ids))):
+        raise Unsuitable("axis_index_groups does not hold every index once")
+    step = planner.plan(call.on_devices(placement.ids), placement.topology, origin.options)
+    return placement.ffi_call(step, axes, origin)
+
+
+def _with_dtype(tensor: ir.Type, dtype: np.dtype) -> ir.Type:
+    return ir.RankedTensorType.get(ir.RankedTensorType(tensor).shape, mlir.dtype_to_ir_type(dtype))
+
+
+def _emit_on_carrier(ffi_call: FfiCall, call: Call, x: ir.Value, result: ir.Type) -> ir.Value:
+    # In place, it takes half as much of a core's cache. XLA copies an operand that is still needed.
+    in_place = ffi_call.platform == "cpu" and call.operation.reduction and not call.is_sharded
+    aliases = {0: 0} if in_place else None
+    if call.carrier == call.dtype:
+        return ffi_call.emit([x], [result], aliases)[0]
+    # Data that is only moved goes by its bits, which a conversion of a small float might change.
+    bits = call.dtype
+    if not call.operation.reduction and jax.numpy.issubdtype(bits, jax.numpy.floating):
+        bits = np.dtype(jax.numpy.uint4)
+    x = stablehlo.bitcast_convert(_with_dtype(x.type, bits), x)
+    x = stablehlo.convert(_with_dtype(x.type, call.carrier), x)
+    (y,) = ffi_call.emit([x], [_with_dtype(result, call.carrier)], aliases)
+    return stablehlo.bitcast_convert(result, stablehlo.convert(_with_dtype(result, bits), y))
+
+
+def _as_stored(aval: Any) -> Any:
+    """The shape and dtype of the array that stands for `aval` in a program."""
+    if aval.dtype == jax.dtypes.float0:
+        return jax.ShapeDtypeStruct(aval.shape, np.bool_)
+    return compat.physical_aval(aval)
+
+
+def _has_meaning(operation: Operation, dtype: Any) -> bool:
+    """If not, the rule of `jax.lax` raises its own error."""
+    if not operation.reduction or jax.dtypes.issubdtype(dtype, np.number):
+        return True
+    return dtype == np.bool_ and operation.reduction != "sum"
+
+
+def lower_collective(
+    original: Primitive,
+    operation: Operation | None,
+    under_set_mesh: bool,
+    ctx: mlir.LoweringRuleContext,
+    x: ir.Value,
+    *,
+    origin: Origin,
+    **params: Any,
+) -> Sequence[ir.Value]:
+    def lower(function: Callable[..., Any]) -> Any:
+        return mlir.lower_fun(function, multiple_results=False)(ctx, x)
+
+    with_lax = functools.partial((operation and operation.with_lax) or original.bind, **params)
+    axes = as_axes(params.get("axes", params.get("axis_name")))
+    named = tuple(axis for axis in axes if not isinstance(axis, int))
+    aval: Any = ctx.avals_in[0]
+    if operation is None or not named or 0 in aval.shape:
+        return lower(with_lax)
+
+    stored = _as_stored(aval)
+    groups = compat.partition_groups(ctx, named, params.get("axis_index_groups"))
+    call = operation.read_primitive(
+        ctx, Call(operation, stored.dtype, stored.shape, groups), params
+    )
+    if call.ranks == 1 or not _has_meaning(operation, aval.dtype):
+        return lower(with_lax)
+    try:
+        if named != axes:
+            raise Unsuitable("it also reduces over an axis of vmap")
+        ffi_call = plan_call(ctx, call, axes, origin, under_set_mesh)
+    except Unsuitable as reason:
+        return lower(as_fallback(with_lax, call, origin, reason))
+    result = mlir.aval_to_ir_type(ctx.module_context, ctx.avals_out[0])
+    return [_emit_on_carrier(ffi_call, call, x, result)]

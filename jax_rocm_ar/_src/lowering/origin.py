@@ -1,0 +1,47 @@
+"""Where a call was made, and how one that is left to `jax.lax` remembers it."""
+
+import dataclasses
+import math
+import os
+import re
+from collections.abc import Callable
+from typing import Any
+
+import jax
+
+from jax_rocm_ar._src.base import compat, sites
+from jax_rocm_ar._src.base.errors import CollectiveError
+from jax_rocm_ar._src.model import options
+from jax_rocm_ar._src.model.call import Call, Unsuitable
+
+# The operation, its bytes, the reason and the line.
+FALLBACK_LABEL = re.compile(r"jax_rocm_ar\[(\w+) (\d+) ([^\]]*)\]\[([^\]]*)\]")
+
+
+@dataclasses.dataclass(frozen=True)
+class Origin:
+    """What was true where the user called. A `with` block has ended by the time of lowering."""
+
+    options: options.Options
+    line: str
+    stack: sites.Stack
+
+    @classmethod
+    def current(cls) -> "Origin":
+        path, line = compat.calling_line()
+        return cls(options.current(), f"{os.path.basename(path)}:{line}", sites.traced_stack())
+
+
+def as_fallback(
+    function: Callable[..., Any], call: Call, origin: Origin, reason: Unsuitable
+) -> Callable[..., Any]:
+    """`function`, in a scope that tells `explain` the reason. Raises if the options forbid it."""
+    if origin.options.fallback == "never" and not options.disabled():
+        raise CollectiveError(
+            f"{call} at {origin.line} cannot run on our kernels: {reason}. "
+            "With options(fallback='auto') it runs on jax.lax."
+        ) from None
+    elements = math.prod(call.shape)
+    nbytes = elements * call.dtype.itemsize if isinstance(elements, int) else 0
+    why, line = (re.sub(r"[][/]", " ", text) for text in (str(reason), origin.line))
+    return jax.named_scope(f"jax_rocm_ar[{call.operation.name} {nbytes} {why}][{line}]")(function)

@@ -1,0 +1,169 @@
+"""Finds the devices that a call is lowered for, and writes the FFI call for them."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.extend.core import Primitive
+from jax.extend.mlir import ir
+from jax.extend.mlir.dialects import stablehlo
+from jax.interpreters import mlir
+
+from jax_rocm_ar._src.base import compat, sites
+from jax_rocm_ar._src.lowering.attributes import Attributes, attributes_of
+from jax_rocm_ar._src.lowering.origin import Origin
+from jax_rocm_ar._src.model import options
+from jax_rocm_ar._src.model.call import Step, Unsuitable
+from jax_rocm_ar._src.model.operation import Groups
+from jax_rocm_ar._src.model.topology import Topology
+from jax_rocm_ar._src.runtime import discovery, lifecycle, native
+
+_CALL_COUNT = "jax_rocm_ar.calls"
+
+
+def as_axes(axis_name: Any) -> tuple[Any, ...]:
+    return tuple(axis_name) if isinstance(axis_name, tuple | list) else (axis_name,)
+
+
+def _mesh(ctx: mlir.LoweringRuleContext) -> jax.sharding.Mesh:
+    context = ctx.module_context.axis_context
+    assert isinstance(context, mlir.SPMDAxisContext)
+    mesh = context.mesh
+    if not isinstance(mesh, jax.sharding.Mesh):
+        raise Unsuitable("the mesh is abstract; give shard_map a Mesh, or trace under jax.set_mesh")
+    if any(size > 1 and name not in context.manual_axes for name, size in mesh.shape.items()):
+        raise Unsuitable("shard_map is manual over only some axes of the mesh")
+    return mesh
+
+
+def _platform(ctx: mlir.LoweringRuleContext) -> str:
+    platform, *others = ctx.platforms or ctx.module_context.platforms
+    if others:
+        raise Unsuitable("the program is lowered for several platforms at once")
+    if platform not in native.EXTENSIONS:
+        raise Unsuitable(f"there are no kernels for platform {platform}")
+    return platform
+
+
+def _next_call_number(module: ir.Module) -> int:
+    attributes = module.operation.attributes
+    count = ir.IntegerAttr(attributes[_CALL_COUNT]).value if _CALL_COUNT in attributes else 0
+    attributes[_CALL_COUNT] = mlir.i64_attr(count + 1)
+    return count
+
+
+@dataclasses.dataclass(frozen=True)
+class FfiCall:
+    """A call that our kernels will take."""
+
+    platform: str
+    target: str
+    attributes: Attributes
+
+    def emit(
+        self,
+        operands: Sequence[ir.Value],
+        results: Sequence[ir.Type],
+        aliases: Mapping[int, int] | None = None,
+    ) -> Sequence[ir.Value]:
+        """`aliases` has, for each operand that is updated in place, the index of its result."""
+        if self.attributes["partitions"]:
+            operands = [*operands, stablehlo.partition_id()]
+        config: dict[str, ir.Attribute] = {
+            name: ir.StringAttr.get(value)
+            if isinstance(value, str)
+            else ir.DenseI64ArrayAttr.get(value)
+            for name, value in self.attributes.items()
+        }
+        call = stablehlo.CustomCallOp(
+            results,
+            operands,
+            call_target_name=self.target,
+            backend_config=ir.StringAttr.get(""),
+            api_version=mlir.i32_attr(1),
+            operand_layouts=_row_major([operand.type for operand in operands]),
+            result_layouts=_row_major(results),
+            output_operand_aliases=_aliases(aliases, len(results)) if aliases else None,
+        )
+        # The spelling of a typed FFI call that jax.ffi uses, which every serialiser takes.
+        call.operation.attributes["mhlo.backend_config"] = ir.DictAttr.get(config)
+        return call.results
+
+
+def _aliases(aliases: Mapping[int, int], results: int) -> ir.ArrayAttr:
+    alias: Any = stablehlo.OutputOperandAlias.get
+    return ir.ArrayAttr.get(
+        [alias([result] if results > 1 else [], operand, []) for operand, result in aliases.items()]
+    )
+
+
+def _row_major(types: Sequence[ir.Type]) -> ir.ArrayAttr:
+    ranks = (t.rank if isinstance(t, ir.RankedTensorType) else 0 for t in types)  # or a token
+    orders = (np.arange(rank, dtype=np.int64)[::-1].copy() for rank in ranks)
+    return ir.ArrayAttr.get(
+        [ir.DenseIntElementsAttr.get(order, type=ir.IndexType.get()) for order in orders]
+    )
+
+
+@dataclasses.dataclass(frozen=True)
+class Placement:
+    """Where the program that is being lowered will run."""
+
+    topology: Topology
+    ids: tuple[int, ...]  # each partition's global device id
+    module: ir.Module
+    may_move: bool
+
+    def on_devices(self, groups: Groups) -> Groups:
+        return tuple(tuple(self.ids[partition] for partition in group) for group in groups)
+
+    def ffi_call(self, step: Step, axes: tuple[Any, ...], origin: Origin) -> FfiCall:
+        line, stack = origin.line, origin.stack
+        program = ir.StringAttr(self.module.operation.attributes["sym_name"]).value
+        over = f" over {', '.join(map(repr, axes))}" if axes else ""
+        attributes = attributes_of(
+            step,
+            description=f"{step.call}{over} at {line}",
+            site=(program, line, stack, sites.enclosing_stack(), _next_call_number(self.module)),
+            partitions=self.ids if self.may_move else (),
+        )
+        platform = self.topology.platform
+        target = native.backend(platform).target_prefix + step.call.operation.name
+        return FfiCall(platform, target, attributes)
+
+
+def place(ctx: mlir.LoweringRuleContext, under_set_mesh: bool) -> Placement:
+    """Raises `Unsuitable` if no kernel can run there."""
+    if options.disabled():
+        raise Unsuitable(discovery.DISABLED)
+    mesh, platform = _mesh(ctx), _platform(ctx)
+    devices = list(mesh.devices.flat)
+    ids = tuple(device.id for device in devices)
+    if compat.platform_of(devices[0]) == platform:
+        topology = lifecycle.start_if_alone(platform)
+    else:
+        topology = Topology.assumed(platform, ids)
+    # An exported program can be handed its devices in another order, and so can one that JAX
+    # caches without them. Their calls check the order, at the cost of a second launch.
+    may_move = ctx.module_context.lowering_parameters.for_export or (
+        mesh is compat.context_mesh() and not under_set_mesh
+    )
+    return Placement(topology, ids, ctx.module_context.module, may_move)
+
+
+def placed_primitive(name: str, lower: Callable[..., Any], under_set_mesh: bool) -> Primitive:
+    """A primitive with several results, whose rule `lower` takes `under_set_mesh` first.
+
+    JAX's lowering cache would ignore the devices of `jax.set_mesh`. The cure makes JAX refuse
+    programs with several meshes, so each of our primitives exists both with it and without.
+    """
+    primitive = Primitive(name)
+    primitive.multiple_results = True
+    if under_set_mesh:
+        compat.lower_again_for_other_devices(primitive)
+    # Not cacheable: each call gets a number of its own.
+    mlir.register_lowering(primitive, functools.partial(lower, under_set_mesh), cacheable=False)
+    return primitive

@@ -1,0 +1,49 @@
+"""The values of `CommonPlan` in xla_ffi/kernels/plans.h."""
+
+import jax.numpy as jnp
+import numpy as np
+
+from jax_rocm_ar._src.model.call import Call
+from jax_rocm_ar._src.model.catalogue import ENUMS
+
+
+def scalar_dtype(dtype: np.dtype) -> np.dtype:
+    return np.empty((), dtype).real.dtype if dtype.kind == "c" else dtype
+
+
+def bits_of(value: float, dtype: np.dtype) -> int:
+    return int.from_bytes(np.array(value, dtype).tobytes(), "little")
+
+
+def _reduction(kind: str | None, dtype: np.dtype) -> dict[str, int]:
+    fields = dict.fromkeys(("combiner", "flip", "flip_if_negative", "infinity"), 0)
+    is_float, bits = jnp.issubdtype(dtype, jnp.floating), 8 * dtype.itemsize
+    if kind == "sum":
+        fields["combiner"] = ENUMS["Combiner"][f"sum_{dtype.name}" if is_float else f"sum{bits}"]
+    elif kind:
+        every_bit, sign = 2**bits - 1, 2 ** (bits - 1)
+        fields["combiner"] = ENUMS["Combiner"][f"extreme{bits}"]
+        fields["flip"] = (0 if dtype.kind == "u" else sign) ^ (every_bit if kind == "min" else 0)
+        fields["flip_if_negative"] = sign - 1 if is_float else 0
+        fields["infinity"] = bits_of(np.inf, dtype) if is_float else every_bit
+    return fields
+
+
+def _poison(dtype: np.dtype, carrier: np.dtype) -> int:
+    """Eight bytes of the carrier that stand for NaN, or for the largest integer of `dtype`."""
+    if jnp.issubdtype(carrier, jnp.floating):
+        value = np.nan
+    else:
+        value = jnp.iinfo(dtype).max if jnp.issubdtype(dtype, jnp.integer) else True
+    return int.from_bytes(np.full(8 // carrier.itemsize, value, carrier).tobytes(), "little")
+
+
+def common_fields(call: Call, max_blocks: int) -> dict[str, int]:
+    dtype = scalar_dtype(call.carrier)
+    return {
+        "max_blocks": max_blocks,
+        "input_run_bytes": call.run_bytes(call.split_dimension),
+        "output_run_bytes": call.run_bytes(call.concat_dimension),
+        "poison": _poison(call.dtype, dtype),
+        **_reduction(call.operation.reduction, dtype),
+    }

@@ -1,0 +1,91 @@
+"""From a call to the step that runs it, or to the reason why it stays with `jax.lax`.
+
+Every process compiles the same program, so a plan may depend only on what they all know.
+"""
+
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+
+from jax_rocm_ar._src.model.call import Call, Choice, Step, Unsuitable
+from jax_rocm_ar._src.model.catalogue import LIMITS, Named
+from jax_rocm_ar._src.model.operation import Operation
+from jax_rocm_ar._src.model.options import Options
+from jax_rocm_ar._src.model.topology import Rule, Topology
+from jax_rocm_ar._src.planning import fields, thresholds
+
+
+def require_group(groups: Sequence[Sequence[int]], topology: Topology) -> None:
+    """Raises `Unsuitable` unless each of these groups of devices can run a kernel together."""
+    if topology.problem:
+        raise Unsuitable(topology.problem)
+    if (ranks := max(map(len, groups))) > LIMITS["ranks"]:
+        raise Unsuitable(f"a group of {ranks} ranks is more than {LIMITS['ranks']}")
+    if topology.platform != "cpu" and topology.overlaps_calls:
+        raise Unsuitable(
+            "concurrent command-buffer scheduling could overlap the kernels; "
+            "take --xla_gpu_command_buffer_scheduling_mode out of XLA_FLAGS"
+        )
+    for group in groups:
+        if obstacle := topology.obstacle(group):
+            raise Unsuitable(obstacle)
+
+
+def _require_operand(call: Call) -> None:
+    dtype, reduction = call.dtype, call.operation.reduction
+    if call.is_sharded and len(set(map(len, call.groups))) > 1:
+        raise Unsuitable("its groups differ in size")
+    if call.shard_bytes * (call.ranks if call.is_sharded else 1) > LIMITS["buffer_bytes"]:
+        raise Unsuitable("the message is larger than 2 GiB")
+    if reduction in ("max", "min") and jnp.issubdtype(dtype, jnp.complexfloating):
+        raise Unsuitable("the kernels do not order complex numbers")
+    if not reduction and jax.dtypes.itemsize_bits(dtype) == 6:
+        raise Unsuitable(f"XLA has no integer type that could carry the bits of {dtype}")
+    # What stands for the missing zero is up to XLA's backend.
+    if call.leaves_a_rank_out and dtype.name == "float8_e8m0fnu":
+        raise Unsuitable(f"{dtype} has no zero for the ranks that receive nothing")
+    taken = {name for kernel in call.operation.kernels.values() for name in kernel.dtypes}
+    is_small_complex = jnp.issubdtype(dtype, jnp.complexfloating) and dtype.itemsize < 8
+    if is_small_complex or (taken and fields.scalar_dtype(call.carrier).name not in taken):
+        raise Unsuitable(f"the kernels do not take {dtype}")
+
+
+def find_rule(
+    operation: Operation, groups: Sequence[Sequence[int]], topology: Topology
+) -> tuple[str, Rule]:
+    """The rule, after the name of its table."""
+    link, ranks = topology.slowest_link(groups), max(map(len, groups))
+    tuned = thresholds.find_rule(topology.tuned, operation, ranks)
+    if tuned and (machine := topology.machine()) and machine.link == link:
+        return "tuned", tuned
+    if link == "cpu" and len({member.process for member in topology.members.values()}) > 1:
+        link = "gloo"  # jax.lax then sends everything through sockets.
+    rule = thresholds.find_rule(thresholds.built_in(link), operation, ranks)
+    assert rule, "the built-in tables are complete"
+    return link, rule
+
+
+def _choose(call: Call, topology: Topology, options: Options) -> Choice:
+    first, *others = algorithms = call.operation.kernels
+    if not others:
+        return Choice(first, "its only kernel")
+    if call.ranks == 1:
+        return Choice(first, "a group of one")
+    if options.algorithm in algorithms:
+        return Choice(options.algorithm, "set by options")
+    table, rule = find_rule(call.operation, call.groups, topology)
+    size = call.shard_bytes
+    if size > rule.limit and options.fallback != "never":
+        raise Unsuitable(f"{size} bytes is past the limit of {rule.limit} in the {table} table")
+    return Choice(rule.algorithm(size), f"the {table} table's choice for {size} bytes")
+
+
+def plan(call: Call, topology: Topology, options: Options) -> Step:
+    """`call` is on global device ids. Raises `Unsuitable` if it is to stay with `jax.lax`."""
+    require_group(call.groups, topology)
+    _require_operand(call)
+    choice = call.choice or _choose(call, topology, options)
+    values = Named(fields.common_fields(call, topology.resident_blocks(call.groups)), **call.fields)
+    names = call.operation.kernels[choice.algorithm].fields
+    return Step(call, choice, (*(values[name] for name in names), *call.tail))

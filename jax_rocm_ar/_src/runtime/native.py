@@ -1,0 +1,106 @@
+"""Loads the compiled extension of each platform, and registers its handlers with XLA."""
+
+import dataclasses
+import functools
+import importlib.machinery
+import importlib.util
+from typing import Any
+
+import jax
+import jaxlib.version
+
+from jax_rocm_ar._src.base import build
+from jax_rocm_ar._src.model import catalogue
+from jax_rocm_ar._src.model.operation import OPERATIONS
+
+TARGET_PREFIX = "jax_rocm_ar_"
+GATE_TARGET = TARGET_PREFIX + "gate"
+RUN_TARGET = TARGET_PREFIX + "run"
+LOOP_END_TARGET = TARGET_PREFIX + "loop_end"
+ITERATION_TARGET = TARGET_PREFIX + "iteration"
+HELPER_TARGETS = (GATE_TARGET, RUN_TARGET, ITERATION_TARGET, LOOP_END_TARGET)
+
+# By JAX's name for a platform. XLA accepts "rocm" as well as "ROCM", and then never finds it.
+EXTENSIONS = {"cpu": "host", "rocm": "hip", "cuda": "cuda"}
+_XLA_PLATFORMS = {"cpu": "cpu", "rocm": "ROCM", "cuda": "CUDA"}
+
+
+@dataclasses.dataclass(frozen=True)
+class Backend:
+    """A platform's extension, or why there is none."""
+
+    module: Any = None
+    problem: str = ""
+    target_prefix: str = TARGET_PREFIX
+
+
+def _load_extension(extension: str) -> Any:
+    name = f"jax_rocm_ar._src.lib._{extension}"
+    spec = importlib.machinery.PathFinder.find_spec(name, [str(build.library_folder())])
+    if not spec or not spec.loader:
+        raise ImportError(f"{build.library_folder()} has no build for this Python")
+    module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+def _release(version: str) -> tuple[int, ...]:
+    return tuple(int(part) for part in version.split(".")[:3] if part.isdigit())
+
+
+def _import(extension: str) -> Backend:
+    name = "CPU" if extension == "host" else extension.upper()
+    status = build.report().get(extension, "not built")
+    if not status.startswith("built"):
+        setting = "" if extension == "host" else f"JRA_{name}=ON "
+        return Backend(
+            problem=f"the {name} backend was {status}. "
+            f"Build it with `{setting}pip install .` in the source folder"
+        )
+    try:
+        module = _load_extension(extension)
+    except ImportError as error:
+        return Backend(
+            problem=f"the {name} backend does not load ({error}). "
+            "Put any missing library on LD_LIBRARY_PATH, or install jax_rocm_ar again here"
+        )
+    # Registering a handler that is newer than XLA would keep the whole platform from starting.
+    if _release(module.JAXLIB_VERSION) > _release(jaxlib.version.__version__):
+        return Backend(
+            problem=f"the {name} backend was built against jaxlib {module.JAXLIB_VERSION}, which "
+            "is newer than the one installed. Install jax_rocm_ar again, with build isolation"
+        )
+    if getattr(module, "CATALOGUE_HASH", None) != catalogue.HASH:
+        return Backend(
+            problem=f"the {name} backend has other kernels than the rest of the build. "
+            "Install jax_rocm_ar again"
+        )
+    return Backend(module)
+
+
+def register_targets(backend: Backend, platform: str) -> None:
+    module, xla_platform = backend.module, _XLA_PLATFORMS[platform]
+    if platform == "cpu":
+        handlers = module.blocking_handlers()
+    else:
+        handlers = module.stream_handlers()
+        jax.ffi.register_ffi_type(TARGET_PREFIX + "site", module.site_state_type(), xla_platform)
+        jax.ffi.register_ffi_type(RUN_TARGET, module.run_state_type(), xla_platform)
+        jax.ffi.register_ffi_target(RUN_TARGET, module.run_handlers(), xla_platform)
+        jax.ffi.register_ffi_target(ITERATION_TARGET, module.iteration_handler(), xla_platform)
+        jax.ffi.register_ffi_target(LOOP_END_TARGET, module.loop_end_handler(), xla_platform)
+    for operation in OPERATIONS:
+        jax.ffi.register_ffi_target(backend.target_prefix + operation, handlers, xla_platform)
+
+
+@functools.cache
+def backend(platform: str) -> Backend:
+    """Never raises, and starts no JAX backend."""
+    if platform not in EXTENSIONS:
+        return Backend(problem=f"there are no kernels for platform {platform}")
+    loaded = _import(EXTENSIONS[platform])
+    if loaded.module:
+        register_targets(loaded, platform)
+        if platform == "cpu":
+            jax.ffi.register_ffi_target(GATE_TARGET, loaded.module.gate_handler())
+    return loaded

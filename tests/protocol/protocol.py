@@ -1,0 +1,184 @@
+"""The rules of xla_ffi/protocol and kernels/common/chunk.h, as code for the model's machine.
+
+A rank is one block: a thread for each word of a bank, and one more that tends the headers. A word's
+value names its call, round and sender, so a load can tell whether it got the right one.
+"""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from protocol.machine import Barrier, Instruction, Load, Machine, Release, Store
+
+WORDS = 2
+# Epochs repeat after four rounds instead of 2^31.
+FIRST_EPOCH, LAST_EPOCH = 4, 7
+
+
+def next_epoch(epoch: int) -> int:
+    return (epoch + 1) & LAST_EPOCH | FIRST_EPOCH
+
+
+@dataclass(frozen=True)
+class Rules:
+    """The defaults are the implementation's."""
+
+    second_bank: bool = True
+    packet_header: bool = True
+    bulk_release: bool = True
+    closing_barrier: bool = True
+    closing_round: bool = True
+    receive_before_send_ahead: bool = True
+    erased_epochs: tuple[int, ...] = (LAST_EPOCH - 1, LAST_EPOCH)
+    erasure_release: bool = True
+    # On CUDA the header's thread releases for the block. On AMD each thread does for itself.
+    cuda: bool = False
+    # On the CPU each of a pair writes bulk data to the region that it read in the round before.
+    trades_regions: bool = False
+    # It then pulls from the other bank alone.
+    pulls_beside_trades: bool = True
+
+
+@dataclass(frozen=True)
+class Call:
+    group: tuple[int, ...]
+    region: str  # "packets", "bulk", or with two shots "pulled"
+    words: int = 1
+    two_shot: bool = False
+    pairs: tuple[tuple[int, int], ...] | None = None  # of a permute: source and target
+
+    def moves_data(self, source: int, target: int) -> bool:
+        return self.pairs is None or (source, target) in self.pairs
+
+
+class Block:
+    """Writes the code of one rank's threads."""
+
+    def __init__(self, rank: int, rules: Rules, first_epoch: int) -> None:
+        self.rank = rank
+        self.rules = rules
+        self.epochs: dict[int, int] = defaultdict(lambda: first_epoch)  # by peer
+        self.threads = range(rank * (WORDS + 1), (rank + 1) * (WORDS + 1))
+        self.code: dict[int, list[Instruction]] = {thread: [] for thread in self.threads}
+
+    def run(self, call: Call, name: str) -> None:
+        self.call = call
+        self.is_second_shot = False
+        self.peers = [rank for rank in call.group if rank != self.rank]
+        for word in range(call.words):
+            self._send(word, name)
+        if call.two_shot:
+            self._finish_round(name, forward=f"{name}, second shot")
+            self.is_second_shot = True
+            self._finish_round(f"{name}, second shot")
+        else:
+            self._finish_round(name)
+        if call.region == "pulled" and self.rules.closing_round:
+            self._exchange_headers(f"{name}, closing")
+            self._end_round()
+
+    def _finish_round(self, name: str, forward: str = "") -> None:
+        """Chunk::Receive."""
+        self._await_peers(name)
+        for word in range(self.call.words):
+            if forward and not self.rules.receive_before_send_ahead:
+                self._send(word, forward, ahead=True)
+            self._receive(word, name)
+            if forward and self.rules.receive_before_send_ahead:
+                self._send(word, forward, ahead=True)
+        self._end_round()
+
+    def _send(self, word: int, name: str, ahead: bool = False) -> None:
+        is_written_once = ahead and self.call.region == "pulled"
+        for peer in self.peers[:1] if is_written_once else self.peers:
+            if self.call.moves_data(self.rank, peer):
+                epoch = next_epoch(self.epochs[peer]) if ahead else self.epochs[peer]
+                address = self._data_address(self.rank, peer, epoch, word, ahead)
+                self._store(self.threads[word], address, epoch, f"{name} of rank {self.rank}")
+
+    def _receive(self, word: int, name: str) -> None:
+        for peer in self.peers:
+            if self.call.moves_data(peer, self.rank):
+                epoch = self.epochs[peer]
+                address = self._data_address(peer, self.rank, epoch, word, self.is_second_shot)
+                flag = epoch if self.call.region == "packets" else None
+                self.code[self.threads[word]].append(Load(address, flag, f"{name} of rank {peer}"))
+
+    def _await_peers(self, name: str) -> None:
+        if self.call.region == "packets":
+            if self.rules.packet_header:
+                self._exchange_headers(name)
+            return
+        if self.rules.bulk_release and not self.rules.cuda:
+            self._release_in_each_thread()
+        self._barrier()
+        if self.rules.bulk_release and self.rules.cuda:
+            self.code[self.threads[-1]].append(Release(self.threads))
+        self._exchange_headers(name)
+        self._barrier()
+
+    def _exchange_headers(self, name: str) -> None:
+        thread = self.threads[-1]
+        for peer in self.peers:
+            epoch = self.epochs[peer]
+            self._store(thread, self._address(self.rank, peer, epoch, "header"), epoch, name)
+        for peer in self.peers:
+            epoch = self.epochs[peer]
+            address = self._address(peer, self.rank, epoch, "header")
+            self.code[thread].append(Load(address, epoch, name))
+
+    def _end_round(self) -> None:
+        if self.rules.closing_barrier:
+            self._barrier()
+        if wrapping := [p for p in self.peers if self.epochs[p] in self.rules.erased_epochs]:
+            self._erase_packets(wrapping)
+        for peer in self.peers:
+            self.epochs[peer] = next_epoch(self.epochs[peer])
+
+    def _erase_packets(self, peers: list[int]) -> None:
+        for peer in peers:
+            for word in range(WORDS):
+                address = self._address(peer, self.rank, self.epochs[peer], f"packets[{word}]")
+                self._store(self.threads[word], address, 0, "zero")
+        if self.rules.erasure_release:
+            self._release_in_each_thread()
+        self._barrier()
+
+    def _data_address(self, writer: int, reader: int, epoch: int, word: int, second: bool) -> str:
+        if self.call.region != "pulled":
+            return self._address(writer, reader, epoch, f"{self.call.region}[{word}]")
+        bank = int(second)
+        if second:
+            reader = next(rank for rank in self.call.group if rank != writer)
+        elif self.rules.trades_regions and self.rules.pulls_beside_trades:
+            bank, word = 1, WORDS + word
+        return f"channel {reader}->{writer}, bank {bank}, bulk[{word}]"
+
+    def _address(self, sender: int, owner: int, epoch: int, place: str) -> str:
+        bank = epoch & 1 if self.rules.second_bank else 0
+        if self.rules.trades_regions and place.startswith("bulk") and bank:
+            sender, owner, bank = owner, sender, 0
+        return f"channel {sender}->{owner}, bank {bank}, {place}"
+
+    def _store(self, thread: int, address: str, flag: int, value: str) -> None:
+        self.code[thread].append(Store(thread, address, flag, value))
+
+    def _release_in_each_thread(self) -> None:
+        # The header's thread has written no data, and leaving it out keeps the search small.
+        for thread in self.threads[:WORDS]:
+            self.code[thread].append(Release([thread]))
+
+    def _barrier(self) -> None:
+        barrier = Barrier(self.threads)
+        for code in self.code.values():
+            code.append(barrier)
+
+
+def explore(calls: Sequence[Call], first_epoch: int = FIRST_EPOCH, **rules: object) -> int:
+    """Searches all runs in which each rank makes, in order, the calls whose group it is in."""
+    ranks = 1 + max(rank for call in calls for rank in call.group)
+    blocks = [Block(rank, Rules(**rules), first_epoch) for rank in range(ranks)]
+    for number, call in enumerate(calls):
+        for rank in call.group:
+            blocks[rank].run(call, f"call {number}")
+    return Machine([code for block in blocks for code in block.code.values()]).explore()

@@ -1,0 +1,7 @@
+#include "kernels/collectives/one_shot_all_reduce.h"
+
+namespace jra {
+
+PushingCode OneShotAllReduceCode() { return MakePushingCode<OneShotAllReduce>(); }
+
+}  // namespace jra

@@ -1,0 +1,96 @@
+// What the host passes to a collective's kernel.
+#pragma once
+
+#include "protocol/arena.h"
+
+namespace jra {
+
+// How a kernel sees one of its buffers.
+enum class Split {
+  kWhole,   // one shard, the same for all ranks
+  kRuns,    // a shard for each rank, along a dimension that the call names
+  kSlices,  // a shard for each rank, cut at whole words
+};
+
+// A buffer seen as one shard per rank. A shard is a series of equal runs of bytes, which covers a
+// split along any dimension. With no shard_stride, every rank's shard is the whole buffer.
+struct Shards {
+  std::byte* base;
+  uint32_t buffer_bytes;  // Slices of an all-reduce can reach past it; that part does not exist.
+  uint32_t shard_bytes;
+  uint32_t shard_stride;
+  uint32_t run_bytes;
+  uint32_t run_gap;  // between the end of a run and the start of the shard's next
+  // byte * run_reciprocal >> run_shift is byte / run_bytes: GPUs have no instruction for that.
+  uint32_t run_reciprocal;
+  uint32_t run_shift;
+};
+
+JRA_NAMED_ENUM(Combiner, kSumBfloat16, kSumFloat16, kSumFloat32, kSumFloat64, kSum32, kSum64,
+               kExtreme16, kExtreme32, kExtreme64);
+
+// Maps a value's bits to an unsigned key, so that one comparison serves the maximum and the
+// minimum of floats, signed and unsigned integers.
+struct Ordering {
+  uint64_t flip;              // in every value
+  uint64_t flip_if_negative;  // in values whose top bit is set
+  uint64_t infinity;          // A larger magnitude is a NaN, which wins.
+};
+
+struct Reduction {
+  Combiner combiner;
+  Ordering ordering;
+};
+
+// Of the part of a reduction that a rank has worked out.
+enum class Receivers { kSelf, kAll };
+
+// One rank's part in a permute.
+struct Route {
+  uint32_t source = kNoPeer;
+  uint32_t target = kNoPeer;
+  uint32_t keeps_own = false;
+};
+
+struct CollectiveArguments {
+  Group group;
+  Shards input;
+  Shards output;
+  uint32_t shard_words;
+  uint32_t block_words;  // Block b owns that many words of every shard, from b * block_words.
+  Route route;
+  uint64_t poison;  // what fills the result after a fault
+  Reduction reduction;
+};
+
+// The upper digit is the size in bytes.
+JRA_NAMED_ENUM(Element, kFloat8E4m3fn = 0x10, kFloat8E4m3fnuz = 0x11, kBfloat16 = 0x20,
+               kFloat16 = 0x21, kFloat32 = 0x40);
+
+JRA_ANYWHERE uint32_t ElementBytes(Element element) { return static_cast<uint32_t>(element) >> 4; }
+
+// How many columns a thread normalises at a time.
+inline constexpr uint32_t kNormColumns = platform::kBulkWordBytes / sizeof(float);
+
+// A block owns a segment of the rows: `block_rows` whole ones, or a part of one that a team shares.
+struct NormArguments {
+  Group group;
+  Shards segment;  // the first block's, in the operand
+  uint32_t shard_words;
+  uint32_t rows;
+  uint32_t block_rows;
+  uint32_t team_shift;  // A team has 1 << team_shift blocks.
+  uint32_t columns;     // of a row, or of a block's part
+  Element element;      // of the operand and both residuals
+  Element weight_element;
+  Element normed_element;
+  float epsilon;
+  std::byte* residual;
+  std::byte* weight;
+  std::byte* normed;
+  std::byte* new_residual;
+  std::byte* scales;  // only with an FP8 result
+  Reduction reduction;
+};
+
+}  // namespace jra
