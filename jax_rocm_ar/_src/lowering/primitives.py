@@ -57,7 +57,8 @@ def like_lax(function: Callable[[Any], Any], tree: Any) -> Any:
 
 @functools.cache
 def _counterpart(original: Primitive, under_set_mesh: bool) -> Primitive:
-    rule = functools.partial(lower_collective, original, _taken_over()[original.name])
+    operation = _taken_over()[original.name]
+    rule = functools.partial(lower_collective, original, operation)
     ours = placed_primitive(f"jra_{original.name}", rule, under_set_mesh)
     ours.multiple_results = False
 
@@ -72,7 +73,8 @@ def _counterpart(original: Primitive, under_set_mesh: bool) -> Primitive:
         return redirect(lambda: jax.jvp(bind, tuple(primals), tuple(tangents)), origin)
 
     def transpose(cotangent: Any, x: Any, *, origin: Origin, **params: Any) -> Any:
-        return redirect(lambda: ad.primitive_transposes[original](cotangent, x, **params), origin)
+        rule = (operation and operation.transpose) or ad.primitive_transposes[original]
+        return redirect(lambda: rule(cotangent, x, **params), origin)
 
     def batch(axis: Any, values: Any, dims: Any, *, origin: Origin, **params: Any) -> Any:
         result_dims = []

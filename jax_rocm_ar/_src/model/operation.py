@@ -26,6 +26,7 @@ class Operation:
       read_primitive: from a lowering context, a `Call` on the usual groups and a primitive's
         parameters, to the whole `Call`.
       with_lax: what runs in its place, if not the function of `jax.lax`.
+      transpose: its rule, if not that of `jax.lax`.
       opcode: of XLA's instruction that the pass swaps for it.
       example: from a function with its signature, an array, an axis name and groups, to the result
         of a typical call. The commands time and check that one. It splits the last dimension.
@@ -43,6 +44,7 @@ class Operation:
     primitives: tuple[str, ...] = ()
     read_primitive: Callable[..., Any] = lambda ctx, call, params: call
     with_lax: Callable[..., Any] | None = None
+    transpose: Callable[..., Any] | None = None
     opcode: str = ""
     example: Callable[..., Any] | None = None
     expected: Callable[..., Any] | None = None
