@@ -10,6 +10,7 @@ from jax_rocm_ar._src.model.options import algorithms, options
 from jax_rocm_ar._src.ops.all_gather import all_gather
 from jax_rocm_ar._src.ops.all_reduce import pmax, pmean, pmin, psum
 from jax_rocm_ar._src.ops.all_to_all import all_to_all
+from jax_rocm_ar._src.ops.pbroadcast import pbroadcast
 from jax_rocm_ar._src.ops.ppermute import ppermute
 from jax_rocm_ar._src.ops.psum_rms_norm import psum_rms_norm
 from jax_rocm_ar._src.ops.psum_scatter import psum_scatter
@@ -27,6 +28,7 @@ __all__ = [
     "init",
     "optim",
     "options",
+    "pbroadcast",
     "pmax",
     "pmean",
     "pmin",

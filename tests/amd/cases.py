@@ -28,6 +28,7 @@ KERNELS = {
     "psum_scatter": "ReduceScatter",
     "all_to_all": "AllToAll",
     "ppermute": "Permute",
+    "pbroadcast": "Broadcast",
     "psum_rms_norm": "AllReduce",
 }
 _EPS = 1e-5
@@ -70,6 +71,7 @@ class Case:
             "psum_scatter": dict(scatter_dimension=1, tiled=True),
             "all_to_all": dict(split_axis=1, concat_axis=1, tiled=True),
             "ppermute": dict(perm=self.pairs()),
+            "pbroadcast": dict(source=1),
         }
         with jra.options(algorithm=self.algorithm):
             return getattr(jra, self.op)(x, "x", **arguments.get(self.op, {}))
@@ -85,6 +87,8 @@ class Case:
             return [_extreme(x, self.op == "pmax")] * self.ranks
         if self.op == "all_gather":
             return [np.concatenate(x, axis=1)] * self.ranks
+        if self.op == "pbroadcast":
+            return [x[1]] * self.ranks
         if self.op == "psum_scatter":
             return np.split(rank_order_sum(x), self.ranks, axis=1)
         if self.op == "all_to_all":
@@ -161,7 +165,9 @@ NORM_CASES = [
     for ranks, unaligned in GROUPS
 ]
 # A new kernel joins here. test_kernels.py fails until every kernel of the build has a case.
-CASES = small_cases("psum", "all_gather", "psum_scatter", "all_to_all", "ppermute") + NORM_CASES
+CASES = NORM_CASES + small_cases(
+    "psum", "all_gather", "psum_scatter", "all_to_all", "ppermute", "pbroadcast"
+)
 
 
 def _extreme(x, largest):

@@ -23,6 +23,7 @@ SAFE_ON_ONE_GPU = (
     "first_runs_with_gspmd",
     "runs_after_an_eviction",
     "accelerated_program",
+    "accelerated_broadcast",
     "exported_program",
     "collective_of_a_scalar_argument",
     "branch_that_is_first_taken_late",

@@ -17,6 +17,7 @@ CALLS = {
     "psum_scatter": lambda x: jra.psum_scatter(x, "x", tiled=True),
     "all_to_all": lambda x: jra.all_to_all(x, "x", 0, 0, tiled=True),
     "ppermute": lambda x: jra.ppermute(x, "x", [(0, 1)]),
+    "pbroadcast": lambda x: jra.pbroadcast(x, "x", 3),
 }
 
 

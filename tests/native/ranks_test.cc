@@ -79,6 +79,7 @@ Values Shard(const Values& values, size_t rank, size_t ranks) {
 Values Expected(std::string_view kernel, const std::vector<Values>& inputs, size_t rank) {
   const size_t ranks = inputs.size();
   if (kernel == "ppermute") return inputs[(rank + ranks - 1) % ranks];
+  if (kernel == "pbroadcast") return inputs[0];
   if (kernel == "psum_scatter") return Shard(Sum(inputs), rank, ranks);
   if (kernel != "all_gather" && kernel != "all_to_all") return Sum(inputs);
   Values joined;

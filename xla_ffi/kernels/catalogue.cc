@@ -12,7 +12,7 @@ namespace jra {
 
 // Each is defined in its kernel's file.
 PushingCode OneShotAllReduceCode(), TwoShotAllReduceCode(), OneShotNormCode(), TwoShotNormCode(),
-    AllGatherCode(), ReduceScatterCode(), AllToAllCode(), PermuteCode();
+    AllGatherCode(), ReduceScatterCode(), AllToAllCode(), PermuteCode(), BroadcastCode();
 Code PullAllReduceCode(), PutCode(), GetCode(), BarrierCode(), FillTableCode(), OneShotSumCode(),
     TwoShotPacketsSumCode(), TwoShotBulkSumCode(), ConcatenationCode(), InspectCode(),
     CollectCode(), AdamCode(), LambMomentsCode(), LambWeightsCode(), GatherWeightsCode();
@@ -37,6 +37,8 @@ std::span<const Kernel> Catalogue() {
       {"all_to_all", "bulk", kCollective, kBytes, AllToAllCode().bulk},
       {"ppermute", "packets", kCollective, kBytes, PermuteCode().packets},
       {"ppermute", "bulk", kCollective, kBytes, PermuteCode().bulk},
+      {"pbroadcast", "packets", kCollective, kBytes, BroadcastCode().packets},
+      {"pbroadcast", "bulk", kCollective, kBytes, BroadcastCode().bulk},
       {"psum_rms_norm", "one_shot_packets", kNorm, kFloats, OneShotNormCode().packets},
       {"psum_rms_norm", "two_shot_packets", kNorm, kFloats, TwoShotNormCode().packets},
       {"psum_rms_norm", "one_shot_bulk", kNorm, kFloats, OneShotNormCode().bulk},

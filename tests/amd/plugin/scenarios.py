@@ -92,6 +92,13 @@ def accelerated_program(options):
     return 9
 
 
+def accelerated_broadcast(options):
+    """JAX lowers it only for GPUs."""
+    program = jra.accelerate(ranks.map(lambda x: layers(x, lambda y: lax.pbroadcast(y, "x", 2))))
+    run(jax.jit(program, compiler_options=options), 3)
+    return 9
+
+
 def exported_program(options):
     allowed = [jax.export.DisabledSafetyCheck.custom_call("jax_rocm_ar_psum")]
     exported = jax.export.export(jax.jit(ranks.map(layers)), disabled_checks=allowed)(x)

@@ -173,7 +173,7 @@ INNER = f"inner {{ p = f32[4,6] parameter(0) ROOT s = f32[4,6] all-reduce(p), {S
         (f"all-reduce-start(x), {SUM}", "f32[4,6]", "asynchronous"),
         (f"call(x), to_apply=inner, {STREAM}", "f32[4,6]", "annotated"),
         (f"all-to-all(x), channel_id=1, {PAIRS}, dimensions={{0}}", "s4[4,6]", "element type"),
-        (f"collective-broadcast(x), channel_id=1, {PAIRS}", "f32[4,6]", "no kernel"),
+        ("collective-broadcast(x), channel_id=1, replica_groups={{0,1}}", "f32[4]", "once"),
     ],
 )
 def test_what_the_pass_does_not_understand_is_left_alone(root, x, reason):
@@ -181,6 +181,19 @@ def test_what_the_pass_does_not_understand_is_left_alone(root, x, reason):
     assert rewrite(body, before=before, x=x) is None
     with pytest.raises(CollectiveError, match=reason):
         rewrite(body, before=before, x=x, fallback="never")
+
+
+def test_a_broadcast_keeps_its_source_first():
+    text = rewrite(f"ROOT y = f32[4,6] collective-broadcast(x), channel_id=1, {PAIRS}")
+    assert (targets(text), groups(text)) == (["pbroadcast"], [[0, 2], [3, 1], [4, 5], [6, 7]])
+
+
+def test_an_operation_with_no_kernel_is_left_alone():
+    body = f"""n = s32[2] parameter(1)
+    ROOT y = f32[4,6] ragged-all-to-all(x, x, n, n, n, n), channel_id=1, {PAIRS}"""
+    assert rewrite(body) is None
+    with pytest.raises(CollectiveError, match="no kernel"):
+        rewrite(body, fallback="never")
 
 
 def test_a_collective_that_moves_nothing_is_no_fallback():

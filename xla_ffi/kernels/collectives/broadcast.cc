@@ -1,0 +1,27 @@
+// The first rank of the group sends its input to every peer, and all take that.
+
+#include "kernels/common/collective.h"
+
+namespace jra {
+
+struct Broadcast {
+  static constexpr Split kInput = Split::kWhole;
+  static constexpr Split kOutput = Split::kWhole;
+
+  struct AllPeersOrNone {
+    bool has_all;
+    JRA_DEVICE bool Has(uint32_t) const { return has_all; }
+  };
+
+  template <typename Chunk>
+  static JRA_DEVICE bool Step(Chunk& chunk, const CollectiveArguments& arguments) {
+    chunk.Broadcast(AllPeersOrNone{platform::Reread(arguments.group).rank == 0});
+    // For every other rank, the first is its first peer.
+    const bool is_first = platform::Reread(arguments.group).rank == 0;
+    return chunk.Take(OnePeer{is_first ? kNoPeer : 0}, is_first);
+  }
+};
+
+PushingCode BroadcastCode() { return MakePushingCode<Broadcast>(); }
+
+}  // namespace jra
