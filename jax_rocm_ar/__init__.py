@@ -1,4 +1,9 @@
-"""Low-latency collectives for JAX: drop-in replacements for those of `jax.lax`."""
+"""Low-latency collectives for JAX: drop-in replacements for those of `jax.lax`.
+
+Under `jax.shard_map`, call `psum` and the others as you would those of `jax.lax`. For a model that
+never calls them, write `jax.jit(accelerate(step))`. `explain` says what ran where. With several
+processes, each calls `init` first.
+"""
 
 from jax_rocm_ar import optim, symmetric
 from jax_rocm_ar._src.base.errors import CollectiveError

@@ -14,7 +14,7 @@ import numpy as np
 from jax import lax
 
 import jax_rocm_ar as jra
-from jax_rocm_ar._src.model.operation import collectives
+from jax_rocm_ar._src.model import collectives
 from jax_rocm_ar.cli._ranks import AXIS
 
 OPERATIONS = {name: op for name, op in collectives().items() if op.expected}

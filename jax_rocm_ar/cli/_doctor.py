@@ -17,8 +17,7 @@ import numpy as np
 
 import jax_rocm_ar as jra
 from jax_rocm_ar._src.base import build
-from jax_rocm_ar._src.model import options
-from jax_rocm_ar._src.model.catalogue import LIMITS
+from jax_rocm_ar._src.model import LIMITS, options
 from jax_rocm_ar._src.model.topology import Topology, xla_overlaps_calls
 from jax_rocm_ar._src.runtime import lifecycle, native
 from jax_rocm_ar.cli import _arguments, _cases, _ranks

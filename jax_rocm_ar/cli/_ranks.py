@@ -12,8 +12,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 from rich.console import Console
 from rich.progress import Progress
 
-from jax_rocm_ar._src.model.catalogue import LIMITS
-from jax_rocm_ar._src.model.topology import Topology
+from jax_rocm_ar._src.model import LIMITS, Topology
 from jax_rocm_ar._src.runtime import lifecycle
 from jax_rocm_ar._src.runtime.exchange import Exchange
 from jax_rocm_ar.cli._arguments import UsageError

@@ -12,8 +12,7 @@ from jax import lax
 
 import jax_rocm_ar as jra
 from jax_rocm_ar._src.compiler.explain import LAX
-from jax_rocm_ar._src.model.catalogue import LIMITS
-from jax_rocm_ar._src.model.topology import Rule, Table
+from jax_rocm_ar._src.model import LIMITS, Rule, Table
 from jax_rocm_ar._src.planning import thresholds, tuning
 from jax_rocm_ar.cli import _arguments
 from jax_rocm_ar.cli._arguments import UsageError, format_size

@@ -25,7 +25,7 @@ from support import TESTS, Ranks, python
 
 import jax_rocm_ar as jra
 from jax_rocm_ar._src.compiler.explain import records_of
-from jax_rocm_ar._src.model.catalogue import LIMITS
+from jax_rocm_ar._src.model import LIMITS
 from jax_rocm_ar.optim import distributed_adam, distributed_lamb
 
 pytestmark = pytest.mark.devices(4)

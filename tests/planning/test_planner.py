@@ -11,10 +11,16 @@ from jax import lax
 from support import Ranks, assert_on_every_rank, python, small_integers
 
 import jax_rocm_ar as jra
-from jax_rocm_ar._src.model import catalogue, options
-from jax_rocm_ar._src.model.call import Call, Unsuitable
-from jax_rocm_ar._src.model.operation import OPERATIONS, collectives
-from jax_rocm_ar._src.model.topology import LINKS, Topology
+from jax_rocm_ar._src.model import (
+    LINKS,
+    OPERATIONS,
+    Call,
+    Topology,
+    Unsuitable,
+    catalogue,
+    collectives,
+    options,
+)
 from jax_rocm_ar._src.planning import planner, thresholds
 from jax_rocm_ar._src.runtime import lifecycle, native
 

@@ -9,7 +9,7 @@ import pytest
 from support import TESTS, Ranks, launch
 
 import jax_rocm_ar as jra
-from jax_rocm_ar._src.model.topology import Machine, Rule
+from jax_rocm_ar._src.model import Machine, Rule
 from jax_rocm_ar._src.planning import tuning
 from jax_rocm_ar.cli import _tune, main
 

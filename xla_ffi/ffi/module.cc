@@ -6,7 +6,6 @@
 #include <nanobind/stl/vector.h>
 
 #include "ffi/handlers.h"
-#include "ffi/runs.h"
 #include "kernels/catalogue.h"
 #include "runtime/pool.h"
 #include "runtime/runtime.h"
@@ -21,20 +20,18 @@ Runtime& TheRuntime() { return Runtime::Instance(); }
 
 nb::capsule Capsule(XLA_FFI_Handler* handler) { return {reinterpret_cast<void*>(handler)}; }
 
-nb::dict Capsules(XLA_FFI_Handler_Bundle bundle) {
-  nb::dict stages;
-  if (bundle.instantiate) stages["instantiate"] = Capsule(bundle.instantiate);
-  if (bundle.prepare) stages["prepare"] = Capsule(bundle.prepare);
-  if (bundle.initialize) stages["initialize"] = Capsule(bundle.initialize);
-  stages["execute"] = Capsule(bundle.execute);
-  return stages;
-}
-
-nb::dict Capsules(StateType type) {
-  nb::dict parts;
-  parts["type_id"] = nb::capsule(type.id);
-  parts["type_info"] = nb::capsule(type.info);
-  return parts;
+// By name: the stages, and the type of the state if there is one.
+void AddCapsules(const std::vector<Handlers>& list, nb::dict& to) {
+  for (const auto& [name, bundle, state_id, state_info] : list) {
+    nb::dict stages, state;
+    if (bundle.instantiate) stages["instantiate"] = Capsule(bundle.instantiate);
+    if (bundle.prepare) stages["prepare"] = Capsule(bundle.prepare);
+    if (bundle.initialize) stages["initialize"] = Capsule(bundle.initialize);
+    stages["execute"] = Capsule(bundle.execute);
+    if (state_id) state["type_id"] = nb::capsule(state_id);
+    if (state_id) state["type_info"] = nb::capsule(state_info);
+    to[name] = nb::make_tuple(stages, state);
+  }
 }
 
 nb::tuple AsTuple(const platform::Handle& handle) {
@@ -42,14 +39,9 @@ nb::tuple AsTuple(const platform::Handle& handle) {
 }
 
 void DefineHandlers(nb::module_& module) {
-  module.def("stream_handlers", [] { return Capsules(StreamHandlers()); });
-  module.def("blocking_handlers", [] { return Capsules(BlockingHandlers()); });
-  module.def("run_handlers", [] { return Capsules(RunHandlers()); });
-  module.def("iteration_handler", [] { return Capsule(IterationHandler()); });
-  module.def("loop_end_handler", [] { return Capsule(LoopEndHandler()); });
-  module.def("site_state_type", [] { return Capsules(SiteStateType()); });
-  module.def("run_state_type", [] { return Capsules(RunStateType()); });
-  module.def("gate_handler", [] { return Capsule(GateHandler()); });
+  nb::dict handlers;
+  for (const auto& list : {CallHandlers(), RunHandlers()}) AddCapsules(list, handlers);
+  module.attr("HANDLERS") = handlers;
   // The caller keeps the function alive: a reference of ours would outlive the interpreter.
   module.def("on_first_load", [](nb::handle start) {
     OnFirstLoad([start] {

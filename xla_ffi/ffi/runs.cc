@@ -1,8 +1,9 @@
-#include "ffi/runs.h"
-
+// The calls in which the threads of a process's GPUs meet. A replayed graph calls none of our
+// handlers, so these stay out of graphs. jax_rocm_ar/_src/compiler/runs.py writes them.
 #include <optional>
 
 #include "ffi/attributes.h"
+#include "ffi/handlers.h"
 #include "runtime/runtime.h"
 
 namespace jra {
@@ -60,12 +61,13 @@ XLA_FFI_DEFINE_HANDLER(kStart, Start,
 
 }  // namespace
 
-XLA_FFI_Handler_Bundle RunHandlers() { return {nullptr, kBegin, nullptr, kStart}; }
-
-StateType RunStateType() { return StateType::Of<RunState>(); }
-
-XLA_FFI_Handler* IterationHandler() { return kIterate; }
-
-XLA_FFI_Handler* LoopEndHandler() { return kEndLoop; }
+// The first stands first in a program. XLA executes it after it has initialised every thunk, and
+// destroys its state after the run's last launch. The others stand in a loop's body and after the
+// loop, since XLA replays the body as a graph even in a program's first run.
+std::vector<Handlers> RunHandlers() {
+  return {{"run", {nullptr, kBegin, nullptr, kStart}, &RunState::id, &kStateInfo<RunState>},
+          {"iteration", {.execute = kIterate}},
+          {"loop_end", {.execute = kEndLoop}}};
+}
 
 }  // namespace jra

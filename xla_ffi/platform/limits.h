@@ -19,7 +19,7 @@ inline constexpr uint32_t kMaxBlocks = 1;
 inline constexpr uint32_t kMaxThreads = 1;
 inline constexpr uint32_t kWaveSize = 1;
 inline constexpr uint32_t kBulkWordBytes = 128;
-inline constexpr uint32_t kBulkRegionBytes = 64 << 10;
+inline constexpr uint32_t kBulkRegionBytes = 64 << 10;  // Half or twice that is no faster.
 // A core writes fastest to the cache lines that it has just read. See protocol/rounds.h.
 inline constexpr bool kTradesBulkRegions = true;
 #elif defined(JRA_PLATFORM_HIP) || defined(JRA_PLATFORM_CUDA)

@@ -5,6 +5,7 @@
 #include <span>
 
 #include "kernels/catalogue.h"
+#include "platform/driver.h"
 
 namespace jra {
 
@@ -33,5 +34,22 @@ inline uint32_t ClampBlocks(uint32_t blocks) {
 // How many of `words` each block owns.
 uint32_t BlockWords(uint32_t words, uint32_t max_blocks, uint32_t min_block_words);
 uint32_t ThreadsFor(uint32_t words);
+
+// Gives each block its words of every shard, and launches. Alignment can differ between ranks, so
+// it may choose the variant, but never the grid.
+template <typename Arguments>
+void LaunchOverShards(int hardware, platform::Stream stream, const Code& code, uint32_t max_blocks,
+                      Arguments& arguments, uint32_t offset = 0) {
+  Require(arguments.input.shard_bytes == arguments.output.shard_bytes,
+          "the sizes of the operand and the result do not match");
+  const uint32_t ranks = arguments.group.size, word_bytes = code.word_bytes;
+  const bool unaligned = offset % word_bytes || IsUnaligned(arguments.input, ranks, word_bytes) ||
+                         IsUnaligned(arguments.output, ranks, word_bytes);
+  const uint32_t words = arguments.shard_words = DivideUp(arguments.input.shard_bytes, word_bytes);
+  arguments.block_words = BlockWords(words, max_blocks, code.min_block_words);
+  platform::Launch(hardware, stream, ChooseVariant(code, ranks, unaligned),
+                   DivideUp(words, arguments.block_words), ThreadsFor(arguments.block_words),
+                   &arguments);
+}
 
 }  // namespace jra

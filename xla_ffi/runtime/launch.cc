@@ -45,20 +45,7 @@ void LaunchCollective(const Device& device, platform::Stream stream, const Group
       .route = call.route,
       .poison = call.poison,
       .reduction = call.reduction};
-  Require(arguments.input.shard_bytes == arguments.output.shard_bytes,
-          "the sizes of the operand and the result do not match");
-
-  // Alignment can differ between ranks, so it may choose the variant, but never the grid.
-  const bool unaligned = IsUnaligned(arguments.input, group.size, word_bytes) ||
-                         IsUnaligned(arguments.output, group.size, word_bytes);
-  const void* entry = ChooseVariant(code, group.size, unaligned);
-
-  const uint32_t words = DivideUp(arguments.input.shard_bytes, word_bytes);
-  const uint32_t block_words = BlockWords(words, call.max_blocks, code.min_block_words);
-  arguments.shard_words = words;
-  arguments.block_words = block_words;
-  platform::Launch(device.hardware(), stream, entry, DivideUp(words, block_words),
-                   ThreadsFor(block_words), &arguments);
+  LaunchOverShards(device.hardware(), stream, code, call.max_blocks, arguments);
 }
 
 void LaunchNorm(const Device& device, platform::Stream stream, const Group& group, const Call& call,

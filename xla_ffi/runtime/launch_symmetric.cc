@@ -68,20 +68,9 @@ void LaunchDirectRead(const Device& device, platform::Stream stream, const Group
       .output = SplitBuffer(call.output, code.output, group.size, word_bytes),
       .poison = call.poison,
       .reduction = call.reduction};
-  Require(arguments.input.buffer_bytes == call.bytes &&
-              arguments.input.shard_bytes == arguments.output.shard_bytes,
-          "the sizes of the rows and the result do not match");
+  Require(arguments.input.buffer_bytes == call.bytes, "the result is smaller than the rows");
   arguments.input.base = nullptr;
-
-  const bool unaligned = call.offset % word_bytes != 0 ||
-                         IsUnaligned(arguments.input, group.size, word_bytes) ||
-                         IsUnaligned(arguments.output, group.size, word_bytes);
-  const uint32_t words = DivideUp(arguments.input.shard_bytes, word_bytes);
-  arguments.shard_words = words;
-  arguments.block_words = BlockWords(words, call.max_blocks, code.min_block_words);
-  platform::Launch(device.hardware(), stream, ChooseVariant(code, group.size, unaligned),
-                   DivideUp(words, arguments.block_words), ThreadsFor(arguments.block_words),
-                   &arguments);
+  LaunchOverShards(device.hardware(), stream, code, call.max_blocks, arguments, call.offset);
 }
 
 }  // namespace jra

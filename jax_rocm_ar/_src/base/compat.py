@@ -51,6 +51,10 @@ def lower_again_for_other_devices(primitive: Primitive) -> None:
     dispatch.prim_requires_devices_during_lowering.add(primitive)
 
 
+def is_lowered_again_for_other_devices(primitive: Primitive | None) -> bool:
+    return primitive in dispatch.prim_requires_devices_during_lowering
+
+
 def keep_when_unused(primitive: Primitive) -> None:
     """An effect would do the same, but would take `jit` off its fast path."""
 

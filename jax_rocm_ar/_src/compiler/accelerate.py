@@ -15,9 +15,8 @@ from jax.interpreters import ad, batching, mlir
 
 from jax_rocm_ar._src.base import compat, sites
 from jax_rocm_ar._src.compiler import marker
+from jax_rocm_ar._src.lowering.placement import topology_for
 from jax_rocm_ar._src.model import options
-from jax_rocm_ar._src.model.topology import Topology
-from jax_rocm_ar._src.runtime import discovery, lifecycle, native
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
@@ -74,16 +73,6 @@ def _outside_jit(*args: Any, request: _Request) -> Any:
     return args[-1]
 
 
-def _topology(platform: str, devices: list[jax.Device]) -> Topology:
-    if options.disabled():
-        return Topology(platform, problem=discovery.DISABLED)
-    if platform not in native.EXTENSIONS:
-        return Topology(platform, problem=native.backend(platform).problem)
-    if compat.platform_of(devices[0]) != platform:
-        return Topology.assumed(platform, [device.id for device in devices])
-    return lifecycle.start_if_alone(platform)
-
-
 def _lower(ctx: mlir.LoweringRuleContext, x: ir.Value, *, request: _Request) -> Any:
     context = ctx.module_context
     if context.lowering_parameters.for_export:
@@ -96,7 +85,7 @@ def _lower(ctx: mlir.LoweringRuleContext, x: ir.Value, *, request: _Request) -> 
         return [x]
     chosen = options.Options() if options.disabled() else request.options
     site = zlib.crc32(repr(request.stack + sites.enclosing_stack()).encode())
-    topology = _topology(context.platforms[0], devices)
+    topology = topology_for(context.platforms[0], devices)
     marker.Marker(tuple(device.id for device in devices), chosen, topology, site).put_on(
         context.module
     )

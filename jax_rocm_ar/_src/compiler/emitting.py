@@ -8,7 +8,7 @@ import numpy as np
 from jax_rocm_ar._src.compiler import hlo
 from jax_rocm_ar._src.compiler.reading import Part
 from jax_rocm_ar._src.lowering.attributes import Attributes
-from jax_rocm_ar._src.model.call import Call
+from jax_rocm_ar._src.model import Call
 
 
 def _mlir_text(value: str | list[int]) -> bytes:

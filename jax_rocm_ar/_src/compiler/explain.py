@@ -9,9 +9,7 @@ from jax.extend.mlir import ir
 
 from jax_rocm_ar._src.compiler import hlo, marker, reading, schema, swapping
 from jax_rocm_ar._src.lowering.origin import FALLBACK_LABEL
-from jax_rocm_ar._src.model import catalogue
-from jax_rocm_ar._src.model.call import Unsuitable
-from jax_rocm_ar._src.model.operation import OPERATIONS
+from jax_rocm_ar._src.model import OPERATIONS, Unsuitable, catalogue
 
 LAX = "jax.lax"
 

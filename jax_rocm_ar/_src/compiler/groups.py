@@ -6,8 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from jax_rocm_ar._src.model.call import Unsuitable
-from jax_rocm_ar._src.model.operation import Groups
+from jax_rocm_ar._src.model import Groups, Unsuitable
 
 # These can also name replicas. The others name partitions whenever they have a channel.
 _WITH_GLOBAL_IDS = ("all-reduce", "all-gather", "reduce-scatter")

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_rocm_ar._src.compiler import schema
-from jax_rocm_ar._src.model.operation import OPERATIONS
+from jax_rocm_ar._src.model import OPERATIONS
 from jax_rocm_ar._src.runtime import native
 
 TUPLE = 13

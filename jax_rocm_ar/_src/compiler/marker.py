@@ -13,9 +13,7 @@ from jax.extend.mlir import ir
 
 from jax_rocm_ar._src.base.version import __version__
 from jax_rocm_ar._src.compiler import hlo
-from jax_rocm_ar._src.model import catalogue
-from jax_rocm_ar._src.model.options import Options
-from jax_rocm_ar._src.model.topology import Topology
+from jax_rocm_ar._src.model import Options, Topology, catalogue
 from jax_rocm_ar._src.planning import thresholds
 
 KEY = "jax_rocm_ar_accelerate"

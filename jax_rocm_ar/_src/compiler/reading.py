@@ -6,8 +6,7 @@ from typing import Any
 import numpy as np
 
 from jax_rocm_ar._src.compiler import groups, hlo
-from jax_rocm_ar._src.model.call import Call, Unsuitable
-from jax_rocm_ar._src.model.operation import OPERATIONS, Operation
+from jax_rocm_ar._src.model import OPERATIONS, Call, Operation, Unsuitable
 
 # Why a collective needs no kernel at all.
 IDLE = _EMPTY, _ALONE = "it is empty", "no data leaves its device"

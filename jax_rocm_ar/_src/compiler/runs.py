@@ -1,4 +1,4 @@
-"""Adds the calls in which the threads of a process's GPUs meet: see xla_ffi/ffi/runs.h.
+"""Adds the calls in which the threads of a process's GPUs meet: see xla_ffi/ffi/runs.cc.
 
 They go into the finished module, so that exported programs get them too. Nothing depends on them,
 and XLA schedules such a call as early as it can. Our compiler pass could place them exactly, but

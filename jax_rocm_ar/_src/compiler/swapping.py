@@ -10,7 +10,7 @@ from jax_rocm_ar._src.compiler import emitting, groups, hlo, reading, scatters, 
 from jax_rocm_ar._src.compiler.marker import Marker
 from jax_rocm_ar._src.compiler.reading import Part
 from jax_rocm_ar._src.lowering.attributes import attributes_of
-from jax_rocm_ar._src.model.call import Step, Unsuitable
+from jax_rocm_ar._src.model import Step, Unsuitable
 from jax_rocm_ar._src.planning import planner
 from jax_rocm_ar._src.runtime import native
 

@@ -7,8 +7,7 @@ so that cached and serialised programs stay valid in another process.
 import math
 import zlib
 
-from jax_rocm_ar._src.model import catalogue
-from jax_rocm_ar._src.model.call import Step
+from jax_rocm_ar._src.model import Step, catalogue
 
 Attributes = dict[str, str | list[int]]
 

@@ -15,22 +15,17 @@ from jax.interpreters import mlir
 from jax_rocm_ar._src.base import compat
 from jax_rocm_ar._src.lowering.origin import Origin, as_fallback
 from jax_rocm_ar._src.lowering.placement import FfiCall, as_axes, place
-from jax_rocm_ar._src.model.call import Call, Unsuitable
-from jax_rocm_ar._src.model.operation import Operation
+from jax_rocm_ar._src.model import Call, Operation, Unsuitable
 from jax_rocm_ar._src.planning import planner
 
 
 def plan_call(
-    ctx: mlir.LoweringRuleContext,
-    call: Call,
-    axes: tuple[Any, ...],
-    origin: Origin,
-    under_set_mesh: bool,
+    ctx: mlir.LoweringRuleContext, call: Call, axes: tuple[Any, ...], origin: Origin
 ) -> FfiCall:
     """`call` is on partitions. Raises `Unsuitable` if it is to stay with `jax.lax`."""
     if not isinstance(math.prod(call.shape), int):
         raise Unsuitable("its shape is symbolic")
-    placement = place(ctx, under_set_mesh)
+    placement = place(ctx)
     if sorted(p for group in call.groups for p in group) != list(range(len(placement.ids))):
         raise Unsuitable("axis_index_groups does not hold every index once")
     step = planner.plan(call.on_devices(placement.ids), placement.topology, origin.options)
@@ -74,7 +69,6 @@ def _has_meaning(operation: Operation, dtype: Any) -> bool:
 def lower_collective(
     original: Primitive,
     operation: Operation | None,
-    under_set_mesh: bool,
     ctx: mlir.LoweringRuleContext,
     x: ir.Value,
     *,
@@ -101,7 +95,7 @@ def lower_collective(
     try:
         if named != axes:
             raise Unsuitable("it also reduces over an axis of vmap")
-        ffi_call = plan_call(ctx, call, axes, origin, under_set_mesh)
+        ffi_call = plan_call(ctx, call, axes, origin)
     except Unsuitable as reason:
         return lower(as_fallback(with_lax, call, origin, reason))
     result = mlir.aval_to_ir_type(ctx.module_context, ctx.avals_out[0])

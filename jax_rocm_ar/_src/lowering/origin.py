@@ -11,8 +11,7 @@ import jax
 
 from jax_rocm_ar._src.base import compat, sites
 from jax_rocm_ar._src.base.errors import CollectiveError
-from jax_rocm_ar._src.model import options
-from jax_rocm_ar._src.model.call import Call, Unsuitable
+from jax_rocm_ar._src.model import Call, Unsuitable, options
 
 # The operation, its bytes, the reason and the line.
 FALLBACK_LABEL = re.compile(r"jax_rocm_ar\[(\w+) (\d+) ([^\]]*)\]\[([^\]]*)\]")

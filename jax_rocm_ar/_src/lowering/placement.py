@@ -1,7 +1,6 @@
 """Finds the devices that a call is lowered for, and writes the FFI call for them."""
 
 import dataclasses
-import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -15,10 +14,7 @@ from jax.interpreters import mlir
 from jax_rocm_ar._src.base import compat, sites
 from jax_rocm_ar._src.lowering.attributes import Attributes, attributes_of
 from jax_rocm_ar._src.lowering.origin import Origin
-from jax_rocm_ar._src.model import options
-from jax_rocm_ar._src.model.call import Step, Unsuitable
-from jax_rocm_ar._src.model.operation import Groups
-from jax_rocm_ar._src.model.topology import Topology
+from jax_rocm_ar._src.model import Groups, Step, Topology, Unsuitable, options
 from jax_rocm_ar._src.runtime import discovery, lifecycle, native
 
 _CALL_COUNT = "jax_rocm_ar.calls"
@@ -37,15 +33,6 @@ def _mesh(ctx: mlir.LoweringRuleContext) -> jax.sharding.Mesh:
     if any(size > 1 and name not in context.manual_axes for name, size in mesh.shape.items()):
         raise Unsuitable("shard_map is manual over only some axes of the mesh")
     return mesh
-
-
-def _platform(ctx: mlir.LoweringRuleContext) -> str:
-    platform, *others = ctx.platforms or ctx.module_context.platforms
-    if others:
-        raise Unsuitable("the program is lowered for several platforms at once")
-    if platform not in native.EXTENSIONS:
-        raise Unsuitable(f"there are no kernels for platform {platform}")
-    return platform
 
 
 def _next_call_number(module: ir.Module) -> int:
@@ -121,13 +108,13 @@ class Placement:
         return tuple(tuple(self.ids[partition] for partition in group) for group in groups)
 
     def ffi_call(self, step: Step, axes: tuple[Any, ...], origin: Origin) -> FfiCall:
-        line, stack = origin.line, origin.stack
         program = ir.StringAttr(self.module.operation.attributes["sym_name"]).value
         over = f" over {', '.join(map(repr, axes))}" if axes else ""
+        stack = origin.stack, sites.enclosing_stack()
         attributes = attributes_of(
             step,
-            description=f"{step.call}{over} at {line}",
-            site=(program, line, stack, sites.enclosing_stack(), _next_call_number(self.module)),
+            description=f"{step.call}{over} at {origin.line}",
+            site=(program, origin.line, stack, _next_call_number(self.module)),
             partitions=self.ids if self.may_move else (),
         )
         platform = self.topology.platform
@@ -135,27 +122,36 @@ class Placement:
         return FfiCall(platform, target, attributes)
 
 
-def place(ctx: mlir.LoweringRuleContext, under_set_mesh: bool) -> Placement:
+def topology_for(platform: str, devices: list[jax.Device]) -> Topology:
+    if options.disabled():
+        return Topology(platform, problem=discovery.DISABLED)
+    if platform not in native.EXTENSIONS:
+        return Topology(platform, problem=native.backend(platform).problem)
+    if compat.platform_of(devices[0]) != platform:
+        return Topology.assumed(platform, [device.id for device in devices])
+    return lifecycle.start_if_alone(platform)
+
+
+def place(ctx: mlir.LoweringRuleContext) -> Placement:
     """Raises `Unsuitable` if no kernel can run there."""
     if options.disabled():
         raise Unsuitable(discovery.DISABLED)
-    mesh, platform = _mesh(ctx), _platform(ctx)
+    mesh, (platform, *others) = _mesh(ctx), ctx.platforms or ctx.module_context.platforms
+    if others:
+        raise Unsuitable("the program is lowered for several platforms at once")
     devices = list(mesh.devices.flat)
-    ids = tuple(device.id for device in devices)
-    if compat.platform_of(devices[0]) == platform:
-        topology = lifecycle.start_if_alone(platform)
-    else:
-        topology = Topology.assumed(platform, ids)
+    topology, ids = topology_for(platform, devices), tuple(device.id for device in devices)
     # An exported program can be handed its devices in another order, and so can one that JAX
     # caches without them. Their calls check the order, at the cost of a second launch.
     may_move = ctx.module_context.lowering_parameters.for_export or (
-        mesh is compat.context_mesh() and not under_set_mesh
+        mesh is compat.context_mesh()
+        and not compat.is_lowered_again_for_other_devices(ctx.primitive)
     )
     return Placement(topology, ids, ctx.module_context.module, may_move)
 
 
 def placed_primitive(name: str, lower: Callable[..., Any], under_set_mesh: bool) -> Primitive:
-    """A primitive with several results, whose rule `lower` takes `under_set_mesh` first.
+    """A primitive with several results, whose rule `lower` may call `place`.
 
     JAX's lowering cache would ignore the devices of `jax.set_mesh`. The cure makes JAX refuse
     programs with several meshes, so each of our primitives exists both with it and without.
@@ -165,5 +161,5 @@ def placed_primitive(name: str, lower: Callable[..., Any], under_set_mesh: bool)
     if under_set_mesh:
         compat.lower_again_for_other_devices(primitive)
     # Not cacheable: each call gets a number of its own.
-    mlir.register_lowering(primitive, functools.partial(lower, under_set_mesh), cacheable=False)
+    mlir.register_lowering(primitive, lower, cacheable=False)
     return primitive

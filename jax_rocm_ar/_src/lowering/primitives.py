@@ -16,7 +16,7 @@ from jax_rocm_ar._src.base import compat
 from jax_rocm_ar._src.lowering.collectives import lower_collective
 from jax_rocm_ar._src.lowering.origin import Origin
 from jax_rocm_ar._src.lowering.placement import placed_primitive
-from jax_rocm_ar._src.model.operation import OPERATIONS, Operation
+from jax_rocm_ar._src.model import OPERATIONS, Operation
 
 Result = TypeVar("Result")
 

@@ -5,9 +5,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jax_rocm_ar._src.lowering.primitives import like_lax
-from jax_rocm_ar._src.model import examples
-from jax_rocm_ar._src.model.call import Call
-from jax_rocm_ar._src.model.operation import register
+from jax_rocm_ar._src.model import Call, examples, register
 
 
 def all_gather(
@@ -19,7 +17,7 @@ def all_gather(
     tiled: bool = False,
     to: str = "varying",
 ) -> Any:
-    """`jax.lax.all_gather`."""
+    """`jax.lax.all_gather`: each rank's `x`, stacked at `axis`, or with `tiled` joined there."""
     keywords: Any = dict(axis_index_groups=axis_index_groups, axis=axis, tiled=tiled, to=to)
     return like_lax(lambda v: lax.all_gather(v, axis_name, **keywords), x)
 

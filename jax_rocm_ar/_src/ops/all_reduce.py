@@ -6,12 +6,15 @@ from typing import Any
 from jax import lax
 
 from jax_rocm_ar._src.lowering.primitives import like_lax
-from jax_rocm_ar._src.model import examples
-from jax_rocm_ar._src.model.operation import register
+from jax_rocm_ar._src.model import examples, register
 
 
 def psum(x: Any, axis_name: Any, *, axis_index_groups: Any = None) -> Any:
-    """`jax.lax.psum`. Floats are summed in rank order, in float32 or wider, and rounded once."""
+    """`jax.lax.psum`: the sum of `x`, an array or a pytree, over the ranks along `axis_name`.
+
+    Call it inside `jax.shard_map`. Floats are summed in rank order, in float32 or wider, and
+    rounded once. With `axis_index_groups`, each list of indices has a sum of its own.
+    """
     return like_lax(lambda v: lax.psum(v, axis_name, axis_index_groups=axis_index_groups), x)
 
 
@@ -21,12 +24,12 @@ def pmean(x: Any, axis_name: Any, *, axis_index_groups: Any = None) -> Any:
 
 
 def pmax(x: Any, axis_name: Any, *, axis_index_groups: Any = None) -> Any:
-    """`jax.lax.pmax`. A NaN on any rank gives NaN."""
+    """`jax.lax.pmax`: the maximum over the ranks along `axis_name`. A NaN on any rank gives NaN."""
     return like_lax(lambda v: lax.pmax(v, axis_name, axis_index_groups=axis_index_groups), x)
 
 
 def pmin(x: Any, axis_name: Any, *, axis_index_groups: Any = None) -> Any:
-    """`jax.lax.pmin`. A NaN on any rank gives NaN."""
+    """`jax.lax.pmin`: the minimum over the ranks along `axis_name`. A NaN on any rank gives NaN."""
     return like_lax(lambda v: lax.pmin(v, axis_name, axis_index_groups=axis_index_groups), x)
 
 

@@ -5,9 +5,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jax_rocm_ar._src.lowering.primitives import like_lax
-from jax_rocm_ar._src.model import examples
-from jax_rocm_ar._src.model.call import Call
-from jax_rocm_ar._src.model.operation import register
+from jax_rocm_ar._src.model import Call, examples, register
 
 
 def all_to_all(
@@ -19,7 +17,7 @@ def all_to_all(
     axis_index_groups: Any = None,
     tiled: bool = False,
 ) -> Any:
-    """`jax.lax.all_to_all`."""
+    """`jax.lax.all_to_all`: rank r gets part r of each rank's `split_axis`, along `concat_axis`."""
     keywords: Any = dict(axis_index_groups=axis_index_groups, tiled=tiled)
     return like_lax(lambda v: lax.all_to_all(v, axis_name, split_axis, concat_axis, **keywords), x)
 

@@ -7,8 +7,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jax_rocm_ar._src.lowering.primitives import like_lax
-from jax_rocm_ar._src.model.call import Call
-from jax_rocm_ar._src.model.operation import register
+from jax_rocm_ar._src.model import Call, register
 
 
 def pbroadcast(x: Any, axis_name: Any, source: int) -> Any:

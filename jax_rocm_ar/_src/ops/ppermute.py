@@ -5,12 +5,11 @@ from jax import lax
 
 from jax_rocm_ar._src.base import compat
 from jax_rocm_ar._src.lowering.primitives import like_lax
-from jax_rocm_ar._src.model.call import Call
-from jax_rocm_ar._src.model.operation import Groups, register
+from jax_rocm_ar._src.model import Call, Groups, register
 
 
 def ppermute(x: Any, axis_name: Any, perm: Any) -> Any:
-    """`jax.lax.ppermute`."""
+    """`jax.lax.ppermute`: sends `x` along each `(source, target)` of `perm`. Others get zeros."""
     return like_lax(lambda v: lax.ppermute(v, axis_name, perm), x)
 
 

@@ -19,10 +19,7 @@ from jax_rocm_ar._src.base import compat
 from jax_rocm_ar._src.lowering import collectives, primitives
 from jax_rocm_ar._src.lowering.origin import Origin, as_fallback
 from jax_rocm_ar._src.lowering.placement import as_axes, placed_primitive
-from jax_rocm_ar._src.model import examples
-from jax_rocm_ar._src.model.call import Call, Unsuitable
-from jax_rocm_ar._src.model.catalogue import ENUMS
-from jax_rocm_ar._src.model.operation import Groups, register
+from jax_rocm_ar._src.model import ENUMS, Call, Groups, Unsuitable, examples, register
 from jax_rocm_ar._src.planning.fields import bits_of
 
 _FP8_DTYPES = ("float8_e4m3fn", "float8_e4m3fnuz")
@@ -139,7 +136,7 @@ def _batch(axis: Any, arrays: Any, dims: Any, *, settings: _Settings) -> Any:
 
 
 def _lower(
-    under_set_mesh: bool, ctx: mlir.LoweringRuleContext, *operands: ir.Value, settings: _Settings
+    ctx: mlir.LoweringRuleContext, *operands: ir.Value, settings: _Settings
 ) -> Sequence[ir.Value]:
     avals: Any = ctx.avals_in
     x, _, weight = avals
@@ -156,7 +153,7 @@ def _lower(
     }
     call = Call(_OPERATION, x.dtype, x.shape, groups, fields=fields)
     try:
-        ffi_call = collectives.plan_call(ctx, call, settings.axes, settings.origin, under_set_mesh)
+        ffi_call = collectives.plan_call(ctx, call, settings.axes, settings.origin)
     except Unsuitable as reason:
         return mlir.lower_fun(as_fallback(with_lax, call, settings.origin, reason))(ctx, *operands)
     results = [mlir.aval_to_ir_type(ctx.module_context, aval) for aval in ctx.avals_out]

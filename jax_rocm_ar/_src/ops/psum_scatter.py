@@ -4,9 +4,7 @@ from typing import Any
 from jax import lax
 
 from jax_rocm_ar._src.lowering.primitives import like_lax
-from jax_rocm_ar._src.model import examples
-from jax_rocm_ar._src.model.call import Call
-from jax_rocm_ar._src.model.operation import register
+from jax_rocm_ar._src.model import Call, examples, register
 
 
 def psum_scatter(
@@ -17,7 +15,7 @@ def psum_scatter(
     axis_index_groups: Any = None,
     tiled: bool = False,
 ) -> Any:
-    """`jax.lax.psum_scatter`, with the bits of our `psum`."""
+    """`jax.lax.psum_scatter`: rank r gets part r of our `psum`, cut along `scatter_dimension`."""
     keywords: Any = dict(
         scatter_dimension=scatter_dimension, axis_index_groups=axis_index_groups, tiled=tiled
     )

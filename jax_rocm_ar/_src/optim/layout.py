@@ -13,7 +13,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jax_rocm_ar._src.model.catalogue import LIMITS
+from jax_rocm_ar._src.model import LIMITS
 from jax_rocm_ar._src.optim.settings import DTYPES, FLOAT32, Settings
 
 

@@ -17,9 +17,16 @@ from jax.sharding import PartitionSpec
 from jax_rocm_ar._src.base import compat
 from jax_rocm_ar._src.lowering.origin import as_fallback
 from jax_rocm_ar._src.lowering.placement import place, placed_primitive
-from jax_rocm_ar._src.model.call import Call, Choice, Unsuitable
-from jax_rocm_ar._src.model.catalogue import ENUMS, LIMITS, RECORDS
-from jax_rocm_ar._src.model.operation import Groups, register
+from jax_rocm_ar._src.model import (
+    ENUMS,
+    LIMITS,
+    RECORDS,
+    Call,
+    Choice,
+    Groups,
+    Unsuitable,
+    register,
+)
 from jax_rocm_ar._src.optim import on_lax
 from jax_rocm_ar._src.optim.passes import Buffers, Pass
 from jax_rocm_ar._src.optim.settings import FLOAT32, Axes
@@ -113,17 +120,13 @@ def _unfused(values: Sequence[ir.Value]) -> list[ir.Value]:
 
 
 def _lower_to_kernel(
-    under_set_mesh: bool,
-    ctx: mlir.LoweringRuleContext,
-    operands: Sequence[ir.Value],
-    spec: Pass,
-    given: Any,
+    ctx: mlir.LoweringRuleContext, operands: Sequence[ir.Value], spec: Pass, given: Any
 ) -> Sequence[ir.Value]:
     """Raises `Unsuitable`. `given` has the operands' types."""
     bucket = spec.bucket
     if max(leaf.size for leaf in bucket.leaves) * FLOAT32.itemsize > LIMITS["buffer_bytes"]:
         raise Unsuitable("a leaf is larger than 2 GiB in float32")
-    placement = place(ctx, under_set_mesh)
+    placement = place(ctx)
     groups = placement.on_devices(compat.partition_groups(ctx, spec.axes, None))
     planner.require_group(groups, placement.topology)
     worthwhile = len(bucket.leaves) + bucket.shard_size // _FEWEST_FOR_A_BLOCK
@@ -152,18 +155,14 @@ def _lower_to_kernel(
 
 
 def _lower(
-    under_set_mesh: bool,
-    ctx: mlir.LoweringRuleContext,
-    *operands: ir.Value,
-    spec: Pass,
-    structure: Any,
+    ctx: mlir.LoweringRuleContext, *operands: ir.Value, spec: Pass, structure: Any
 ) -> Sequence[ir.Value]:
     with_lax: Any = functools.partial(_with_lax, spec=spec, structure=structure)
     if spec.bucket.ranks == 1:
         return mlir.lower_fun(with_lax)(ctx, *operands)
     avals: Any = ctx.avals_in
     try:
-        return _lower_to_kernel(under_set_mesh, ctx, operands, spec, structure.unflatten(avals))
+        return _lower_to_kernel(ctx, operands, spec, structure.unflatten(avals))
     except Unsuitable as reason:
         labelled = as_fallback(with_lax, _bare_call(spec), spec.origin, reason)
     return mlir.lower_fun(labelled)(ctx, *operands)

@@ -9,7 +9,7 @@ import numpy as np
 from jax import lax
 
 from jax_rocm_ar._src.lowering.origin import Origin
-from jax_rocm_ar._src.model.catalogue import RECORDS
+from jax_rocm_ar._src.model import RECORDS
 from jax_rocm_ar._src.optim import checks
 from jax_rocm_ar._src.optim.layout import Bucket
 from jax_rocm_ar._src.optim.settings import FLOAT32, Axes, Settings

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jax_rocm_ar._src.model.catalogue import LIMITS
+from jax_rocm_ar._src.model import LIMITS
 from jax_rocm_ar._src.optim import checks, lowering, passes
 from jax_rocm_ar._src.optim.layout import Bucket, Leaf
 from jax_rocm_ar._src.optim.settings import FLOAT32, Axes, Settings

@@ -3,8 +3,7 @@
 import jax.numpy as jnp
 import numpy as np
 
-from jax_rocm_ar._src.model.call import Call
-from jax_rocm_ar._src.model.catalogue import ENUMS
+from jax_rocm_ar._src.model import ENUMS, Call
 
 
 def scalar_dtype(dtype: np.dtype) -> np.dtype:

@@ -8,11 +8,18 @@ from collections.abc import Sequence
 import jax
 import jax.numpy as jnp
 
-from jax_rocm_ar._src.model.call import Call, Choice, Step, Unsuitable
-from jax_rocm_ar._src.model.catalogue import LIMITS, Named
-from jax_rocm_ar._src.model.operation import Operation
-from jax_rocm_ar._src.model.options import Options
-from jax_rocm_ar._src.model.topology import Rule, Topology
+from jax_rocm_ar._src.model import (
+    LIMITS,
+    Call,
+    Choice,
+    Named,
+    Operation,
+    Options,
+    Rule,
+    Step,
+    Topology,
+    Unsuitable,
+)
 from jax_rocm_ar._src.planning import fields, thresholds
 
 

@@ -5,8 +5,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from jax_rocm_ar._src.model.operation import Operation, collectives
-from jax_rocm_ar._src.model.topology import Rule, Table
+from jax_rocm_ar._src.model import Operation, Rule, Table, collectives
 
 _FOLDER = Path(__file__).parent / "tables"
 BUILT_IN = tuple(sorted(path.stem for path in _FOLDER.glob("*.json")))
@@ -33,8 +32,8 @@ def built_in(link: str) -> Table:
 
 
 def find_rule(table: Table, operation: Operation, ranks: int) -> Rule | None:
-    """The rule for the smallest group that is at least as large."""
-    rules = table.get(operation.thresholds_of or operation.name, {})
+    """The rule for the smallest group that is at least as large. Built-in tables have "others"."""
+    rules = table.get(operation.thresholds_of or operation.name) or table.get("others", {})
     if not (rule := rules.get(min((size for size in rules if size >= ranks), default=0))):
         return None
     steps = tuple((start, operation.substitutes.get(name, name)) for start, name in rule.steps)

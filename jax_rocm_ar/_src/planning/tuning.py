@@ -12,8 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from jax_rocm_ar._src.base.errors import CollectiveError
-from jax_rocm_ar._src.model import options
-from jax_rocm_ar._src.model.topology import Machine, Table
+from jax_rocm_ar._src.model import Machine, Table, options
 from jax_rocm_ar._src.planning import thresholds
 
 FORMAT = 1

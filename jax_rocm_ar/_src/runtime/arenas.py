@@ -12,7 +12,7 @@ from typing import Any
 
 import jax
 
-from jax_rocm_ar._src.model.topology import Member, Pair
+from jax_rocm_ar._src.model import Member, Pair
 from jax_rocm_ar._src.runtime import handles
 from jax_rocm_ar._src.runtime.neighbours import Neighbours, with_cure
 

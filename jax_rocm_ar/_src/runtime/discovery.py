@@ -13,8 +13,7 @@ import jax
 
 from jax_rocm_ar._src.base.errors import CollectiveError
 from jax_rocm_ar._src.base.version import __version__
-from jax_rocm_ar._src.model import catalogue, options
-from jax_rocm_ar._src.model.topology import LINKS, Member, Pair, Table, Topology
+from jax_rocm_ar._src.model import LINKS, Member, Pair, Table, Topology, catalogue, options
 from jax_rocm_ar._src.planning import tuning
 from jax_rocm_ar._src.runtime import native
 from jax_rocm_ar._src.runtime.arenas import hardware_ordinal

@@ -10,8 +10,7 @@ import jax
 import jaxlib.version
 
 from jax_rocm_ar._src.base import build
-from jax_rocm_ar._src.model import catalogue
-from jax_rocm_ar._src.model.operation import OPERATIONS
+from jax_rocm_ar._src.model import OPERATIONS, catalogue
 
 TARGET_PREFIX = "jax_rocm_ar_"
 GATE_TARGET = TARGET_PREFIX + "gate"
@@ -79,18 +78,18 @@ def _import(extension: str) -> Backend:
 
 
 def register_targets(backend: Backend, platform: str) -> None:
-    module, xla_platform = backend.module, _XLA_PLATFORMS[platform]
+    targets = {backend.target_prefix + name: "stream" for name in OPERATIONS}
+    helpers: tuple[str, ...] = (RUN_TARGET, ITERATION_TARGET, LOOP_END_TARGET)
     if platform == "cpu":
-        handlers = module.blocking_handlers()
-    else:
-        handlers = module.stream_handlers()
-        jax.ffi.register_ffi_type(TARGET_PREFIX + "site", module.site_state_type(), xla_platform)
-        jax.ffi.register_ffi_type(RUN_TARGET, module.run_state_type(), xla_platform)
-        jax.ffi.register_ffi_target(RUN_TARGET, module.run_handlers(), xla_platform)
-        jax.ffi.register_ffi_target(ITERATION_TARGET, module.iteration_handler(), xla_platform)
-        jax.ffi.register_ffi_target(LOOP_END_TARGET, module.loop_end_handler(), xla_platform)
-    for operation in OPERATIONS:
-        jax.ffi.register_ffi_target(backend.target_prefix + operation, handlers, xla_platform)
+        targets, helpers = dict.fromkeys(targets, "blocking"), ()
+    targets |= {target: target.removeprefix(TARGET_PREFIX) for target in helpers}
+    for name in set(targets.values()):
+        if state := backend.module.HANDLERS[name][1]:
+            jax.ffi.register_ffi_type(TARGET_PREFIX + name, state, _XLA_PLATFORMS[platform])
+    for target, name in targets.items():
+        jax.ffi.register_ffi_target(
+            target, backend.module.HANDLERS[name][0], _XLA_PLATFORMS[platform]
+        )
 
 
 @functools.cache
@@ -102,5 +101,5 @@ def backend(platform: str) -> Backend:
     if loaded.module:
         register_targets(loaded, platform)
         if platform == "cpu":
-            jax.ffi.register_ffi_target(GATE_TARGET, loaded.module.gate_handler())
+            jax.ffi.register_ffi_target(GATE_TARGET, loaded.module.HANDLERS["gate"][0])
     return loaded

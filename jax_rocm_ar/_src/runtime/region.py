@@ -11,7 +11,7 @@ from typing import Any
 import jax
 
 from jax_rocm_ar._src.base.errors import CollectiveError
-from jax_rocm_ar._src.model.operation import Groups
+from jax_rocm_ar._src.model import Groups
 from jax_rocm_ar._src.runtime import draining, handles
 from jax_rocm_ar._src.runtime.neighbours import with_cure
 from jax_rocm_ar._src.runtime.session import Session

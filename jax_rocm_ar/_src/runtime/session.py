@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any
 
-from jax_rocm_ar._src.model.topology import Member, Topology
+from jax_rocm_ar._src.model import Member, Topology
 from jax_rocm_ar._src.runtime.exchange import Exchange
 from jax_rocm_ar._src.runtime.neighbours import Neighbours
 

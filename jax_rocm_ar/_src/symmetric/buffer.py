@@ -15,8 +15,7 @@ from jax_rocm_ar._src.base import compat
 from jax_rocm_ar._src.base.errors import CollectiveError
 from jax_rocm_ar._src.lowering.origin import Origin
 from jax_rocm_ar._src.lowering.placement import as_axes
-from jax_rocm_ar._src.model.call import carrier_dtype
-from jax_rocm_ar._src.model.catalogue import LIMITS
+from jax_rocm_ar._src.model import LIMITS, carrier_dtype
 from jax_rocm_ar._src.symmetric import primitive
 from jax_rocm_ar._src.symmetric.primitive import Request
 from jax_rocm_ar._src.symmetric.spec import Spec
@@ -111,28 +110,34 @@ class Buffer:
 
     @property
     def name(self) -> str:
+        """The name that it has in its pool."""
         return self._spec.name
 
     @property
     def shape(self) -> tuple[int, ...]:
+        """The shape of one rank's copy."""
         return self._spec.shape
 
     @property
     def dtype(self) -> np.dtype:
+        """The type of its elements."""
         return self._spec.dtype
 
     @property
     def signals(self) -> int:
+        """How many signals each copy has."""
         return self._spec.signals
 
     def __repr__(self) -> str:
         return f"<symmetric buffer {self._spec}>"
 
     def tree_flatten(self) -> tuple[tuple[Any], Spec]:
+        """For JAX, which sees a pytree with one small array."""
         return (self._live_id(),), self._spec
 
     @classmethod
     def tree_unflatten(cls, spec: Spec, leaves: tuple[Any]) -> "Buffer":
+        """For JAX: the reverse of `tree_flatten`."""
         return cls(spec, *leaves)
 
     def free(self) -> None:

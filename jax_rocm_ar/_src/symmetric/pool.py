@@ -16,9 +16,7 @@ from jax.sharding import Mesh
 from jax_rocm_ar._src.base import compat
 from jax_rocm_ar._src.base.errors import CollectiveError
 from jax_rocm_ar._src.lowering.placement import as_axes
-from jax_rocm_ar._src.model.call import Unsuitable
-from jax_rocm_ar._src.model.catalogue import LIMITS
-from jax_rocm_ar._src.model.operation import Groups
+from jax_rocm_ar._src.model import LIMITS, Groups, Unsuitable
 from jax_rocm_ar._src.planning import planner
 from jax_rocm_ar._src.runtime import lifecycle
 from jax_rocm_ar._src.runtime.region import Region

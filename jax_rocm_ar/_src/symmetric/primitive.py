@@ -21,9 +21,7 @@ from jax_rocm_ar._src.base import compat
 from jax_rocm_ar._src.base.errors import CollectiveError
 from jax_rocm_ar._src.lowering.origin import Origin
 from jax_rocm_ar._src.lowering.placement import Placement, place, placed_primitive
-from jax_rocm_ar._src.model.call import Call, Choice, Step, Unsuitable
-from jax_rocm_ar._src.model.catalogue import ENUMS
-from jax_rocm_ar._src.model.operation import Groups, register
+from jax_rocm_ar._src.model import ENUMS, Call, Choice, Groups, Step, Unsuitable, register
 from jax_rocm_ar._src.planning import planner
 from jax_rocm_ar._src.symmetric.spec import Spec
 
@@ -168,12 +166,12 @@ def _plan(request: Request, groups: Groups, placement: Placement) -> Step:
 
 
 def _lower(
-    under_set_mesh: bool, ctx: mlir.LoweringRuleContext, *operands: ir.Value, request: Request
+    ctx: mlir.LoweringRuleContext, *operands: ir.Value, request: Request
 ) -> Sequence[ir.Value]:
     if request.is_postponed:
         _refuse(_POSTPONED, request=request)
     try:
-        placement = place(ctx, under_set_mesh)
+        placement = place(ctx)
         step = _plan(request, _groups(ctx, placement, request), placement)
     except Unsuitable as reason:
         raise CollectiveError(f"{request.with_line} cannot run: {reason}.") from None

@@ -7,7 +7,7 @@ import zlib
 import jax
 import numpy as np
 
-from jax_rocm_ar._src.model.operation import Groups
+from jax_rocm_ar._src.model import Groups
 
 
 @dataclasses.dataclass(frozen=True)

@@ -6,9 +6,7 @@ import pytest
 from support import python
 
 from jax_rocm_ar._src.compiler import marker
-from jax_rocm_ar._src.model import catalogue
-from jax_rocm_ar._src.model.options import Options
-from jax_rocm_ar._src.model.topology import Rule, Topology
+from jax_rocm_ar._src.model import Options, Rule, Topology, catalogue
 from jax_rocm_ar._src.planning import thresholds
 
 SCRIPT = """

@@ -7,9 +7,7 @@ from jax._src.lib import xla_client
 
 from jax_rocm_ar._src.base.errors import CollectiveError
 from jax_rocm_ar._src.compiler import hook, marker, schema
-from jax_rocm_ar._src.model import catalogue
-from jax_rocm_ar._src.model.options import Options
-from jax_rocm_ar._src.model.topology import Topology
+from jax_rocm_ar._src.model import Options, Topology, catalogue
 
 GLOBAL = "channel_id=1, use_global_device_ids=true"
 PAIRS = "replica_groups={{0,2},{3,1},{4,5},{6,7}}"

@@ -21,7 +21,7 @@ from support import (
 
 import jax_rocm_ar as jra
 from jax_rocm_ar._src.compiler.explain import records_of
-from jax_rocm_ar._src.model.operation import OPERATIONS
+from jax_rocm_ar._src.model import OPERATIONS
 from jax_rocm_ar._src.planning import planner
 from jax_rocm_ar._src.runtime import lifecycle
 

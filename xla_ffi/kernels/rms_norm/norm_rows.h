@@ -1,5 +1,5 @@
 // For each row of a block's sums: add the residual, and scale by the weight over the root of the
-// mean square.
+// mean square. Its steps wait for each other, so loading the residual earlier saves no time.
 #pragma once
 
 #include "kernels/common/loops.h"
