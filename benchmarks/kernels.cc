@@ -1,12 +1,15 @@
 // Our all-reduce kernels alone, beside vLLM's and FlashInfer's, with a copy as the floor.
 // All ranks share one NVIDIA GPU, a stream each. Run it under `timeout`: the others never give up.
 //
-// Usage: kernels [--all] [BYTES...]      --all also prints each candidate, and tries other grids
+// Usage: kernels [--all | --json FOLDER] [BYTES...]
+// --all also prints each candidate, and tries other grids. --json saves the samples for report.py.
 #include <algorithm>
 #include <bit>
 #include <cstdio>
 #include <cstdlib>
+#include <fstream>
 #include <map>
+#include <sstream>
 
 #include "peers.h"
 #include "platform/vendor.h"
@@ -19,6 +22,7 @@ using jra::testing::SymmetricBuffer;
 
 constexpr int kCallsPerGraph = 100;
 constexpr int kSamples = 5;
+using Samples = std::vector<double>;
 const char* const kFamilies[] = {"copy",         "ours", "vLLM", "FlashInfer", "ours, symmetric",
                                  "vLLM, no copy"};
 
@@ -57,14 +61,17 @@ class Bench {
     }
 
     std::map<std::string, std::pair<double, std::string>> best;
+    std::map<std::string, Samples> samples;  // of the best
     for (const auto& candidates :
          {Ours(problem), Symmetric(problem, buffer), VllmCandidates(problem, units_),
           FlashInferCandidates(problem, units_)}) {
       for (const Candidate& candidate : candidates) {
-        const std::pair result(Microseconds(problem, candidate), candidate.shape);
+        const Samples measured = Microseconds(problem, candidate);
+        const std::pair result(measured[kSamples / 2], candidate.shape);
         if (candidate.family != "copy") Verify(problem, candidate, expected);
         auto [entry, is_first] = best.emplace(candidate.family, result);
         entry->second = std::min(entry->second, result);
+        if (entry->second == result) samples[candidate.family] = measured;
         if (all_) {
           std::fprintf(stderr, "%d,%zu,\"%s\",%s,%.2f\n", ranks, bytes, candidate.family.c_str(),
                        candidate.shape.c_str(), result.first);
@@ -81,9 +88,39 @@ class Bench {
     }
     std::printf("\n");
     std::fflush(stdout);
+    const auto& better = samples[best["vLLM"].first == rival ? "vLLM" : "FlashInfer"];
+    AddRow("kernels", problem,
+           {{"vLLM", samples["vLLM"]},
+            {"FlashInfer", samples["FlashInfer"]},
+            {"better rival", better},
+            {"ours", samples["ours"]}});
+    AddRow("symmetric_kernels", problem,
+           {{"vLLM, no copy", samples["vLLM, no copy"]}, {"ours", samples["ours, symmetric"]}});
+  }
+
+  void Save(const std::string& folder) const {
+    for (const auto& [file, rows] : rows_) {
+      std::ofstream json(folder + "/" + file.first + "." + std::to_string(file.second) + ".json");
+      json << R"({"hardware": ")" << file.second << " ranks sharing "
+           << jra::platform::Describe(0).name << R"(, no JAX", "results": [)" << rows << "]}\n";
+      if (!json.flush()) throw std::runtime_error("cannot write to " + folder);
+    }
   }
 
  private:
+  void AddRow(const char* table, const Problem& problem,
+              const std::vector<std::pair<const char*, Samples>>& columns) {
+    std::string& rows = rows_[{table, problem.ranks}];
+    std::ostringstream row;
+    row << (rows.empty() ? "" : ", ") << R"({"nbytes": )" << problem.bytes << R"(, "samples_us": )";
+    for (const auto& [name, samples] : columns) {
+      row << (name == columns[0].first ? "{\"" : ", \"") << name << "\": ";
+      for (int i = 0; i < kSamples; ++i) row << (i ? ", " : "[") << samples.at(i);
+      row << "]";
+    }
+    rows += row.str() + "}}";
+  }
+
   cudaStream_t Stream(int rank) const { return static_cast<cudaStream_t>(ranks_.stream(rank)); }
 
   static constexpr jra::Reduction kSum = {jra::Combiner::kSumBfloat16};
@@ -150,7 +187,8 @@ class Bench {
   }
 
   // The median time of a call, in replays that follow one which brings the ranks into step.
-  double Microseconds(const Problem& problem, const Candidate& candidate) {
+  // In rising order.
+  Samples Microseconds(const Problem& problem, const Candidate& candidate) {
     candidate.reset();
     std::vector<Owned<cudaGraphExec_t, cudaGraphExecDestroy>> graphs;
     for (int rank = 0; rank < problem.ranks; ++rank) {
@@ -184,7 +222,9 @@ class Bench {
                    events[sample + 1].get());
     }
     std::ranges::sort(milliseconds);
-    return milliseconds[kSamples / 2] * 1e3 / kCallsPerGraph;
+    Samples samples;
+    for (const float each : milliseconds) samples.push_back(each * 1e3 / kCallsPerGraph);
+    return samples;
   }
 
   void Verify(const Problem& problem, const Candidate& candidate,
@@ -198,6 +238,7 @@ class Bench {
   }
 
   bool all_;
+  std::map<std::pair<std::string, int>, std::string> rows_;  // as JSON, by table and ranks
   Ranks ranks_{1};
   int units_ = jra::platform::Describe(0).compute_units;
   std::vector<jra::platform::Memory> inputs_;
@@ -210,12 +251,15 @@ int main(int argc, char** argv) {
   setenv("CUDA_DEVICE_MAX_CONNECTIONS", "32", 1);  // a hardware queue for each stream
   setenv("CUDA_MODULE_LOADING", "EAGER", 1);       // no loading behind a kernel that waits
   const bool all = argc > 1 && std::string(argv[1]) == "--all";
+  const bool saves = argc > 2 && std::string(argv[1]) == "--json";
   std::vector<size_t> sizes;
-  for (int i = 1 + all; i < argc; ++i) sizes.push_back(std::strtoull(argv[i], nullptr, 10));
+  for (int i = saves ? 3 : 1 + all; i < argc; ++i)
+    sizes.push_back(std::strtoull(argv[i], nullptr, 10));
   if (sizes.empty()) sizes = {1 << 10, 8 << 10, 16 << 10, 128 << 10, 1 << 20, 8 << 20};
   if (std::ranges::any_of(
           sizes, [](size_t size) { return size < 1024 || size > kMostBytes || size % 1024; })) {
-    std::fprintf(stderr, "Usage: kernels [--all] [BYTES...], in whole KiB up to 8 MiB\n");
+    std::fprintf(stderr,
+                 "Usage: kernels [--all | --json FOLDER] [BYTES...], in whole KiB up to 8 MiB\n");
     return 2;
   }
 
@@ -228,4 +272,5 @@ int main(int argc, char** argv) {
   for (const int ranks : {2, 4, 8}) {
     for (const size_t bytes : sizes) bench.PrintRow(ranks, bytes);
   }
+  if (saves) bench.Save(argv[2]);
 }

@@ -9,10 +9,10 @@ import itertools
 import jax
 import jax.numpy as jnp
 import numpy as np
+import results
 
 import jax_rocm_ar as jra
 from jax_rocm_ar.cli import _arguments
-from jax_rocm_ar.cli._chain import median_seconds
 from jax_rocm_ar.cli._ranks import AXIS, Ranks, local_rows
 
 STEPS = 100
@@ -53,31 +53,31 @@ def measure(ranks, tokens, hidden, algorithms):
         ranks.spread(lambda rank: normal((tokens, hidden), 0)),
         ranks.spread(lambda rank: normal(hidden, 1)),
     )
-    results = (local_rows(chain(ranks, f, "auto", arrays, 1)(*arrays)) for f in (fused, unfused))
-    np.testing.assert_allclose(*(r.astype(np.float32) for r in results), rtol=0.02, atol=0.02)
-    programs = [chain(ranks, step, "auto", arrays) for step in (psum_alone, unfused)]
-    programs += [chain(ranks, fused, algorithm, arrays) for algorithm in algorithms]
-    return [1e6 * seconds / STEPS for seconds in median_seconds(ranks, programs, *arrays)]
+    normed = (local_rows(chain(ranks, f, "auto", arrays, 1)(*arrays)) for f in (fused, unfused))
+    np.testing.assert_allclose(*(r.astype(np.float32) for r in normed), rtol=0.02, atol=0.02)
+    programs = {
+        "psum alone": chain(ranks, psum_alone, "auto", arrays),
+        "unfused": chain(ranks, unfused, "auto", arrays),
+    }
+    for name in algorithms:
+        programs["fused" if name == "auto" else name] = chain(ranks, fused, name, arrays)
+    return results.microseconds(ranks, programs, STEPS, *arrays)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    _arguments.add_devices(parser, cpu_default=2)
+    results.add_arguments(parser)
     parser.add_argument("--tokens", nargs="+", type=_arguments.positive_int, default=[1, 8, 32])
     parser.add_argument("--hidden", nargs="+", type=_arguments.positive_int, default=[4096, 8192])
     names = ("auto", *jra.algorithms("psum_rms_norm"))
     parser.add_argument("--algorithms", nargs="+", choices=names, default=["auto"])
     arguments = parser.parse_args()
     ranks = Ranks(arguments)
-    ranks.console.print(f"{ranks.describe()}, bfloat16, microseconds per step")
+    found = results.Results(ranks, arguments)
     for hidden, tokens in itertools.product(arguments.hidden, arguments.tokens):
-        floor, apart, *times = measure(ranks, tokens, hidden, arguments.algorithms)
-        figures = (
-            f"{name} {time:.1f} ({apart / time:.2f}x)"
-            for name, time in zip(arguments.algorithms, times, strict=True)
+        found.add(
+            measure(ranks, tokens, hidden, arguments.algorithms), hidden=hidden, tokens=tokens
         )
-        line = f"{tokens:3} x {hidden}: psum alone {floor:.1f}, unfused {apart:.1f}, fused:"
-        ranks.console.print(line, ", ".join(figures), soft_wrap=True)
 
 
 if __name__ == "__main__":

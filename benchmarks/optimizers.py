@@ -14,12 +14,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+import results
 from jax import lax
 from jax.sharding import NamedSharding, PartitionSpec
 
 import jax_rocm_ar as jra
 from jax_rocm_ar.cli import _arguments
-from jax_rocm_ar.cli._chain import median_seconds
 from jax_rocm_ar.cli._ranks import AXIS, Ranks
 
 RATE, DECAY, CLIP = 1e-3, 0.1, 1.0
@@ -126,20 +126,17 @@ def verify(programs: list[Contender], steps: int) -> None:
             np.testing.assert_array_less(0.98, is_close.mean())
 
 
-def measure(model: Model, name: str) -> str:
-    programs = contenders(model, name)
-    verify(programs, model.steps)
-    seconds = median_seconds(model.ranks, programs, programs[0]())
-    scale = 1e6 / model.steps
-    return ", ".join(
-        f"{label} {time * scale:.0f} ({time / seconds[0]:.2f}x, {each.megabytes:.0f} MB)"
-        for label, each, time in zip(LABELS, programs, seconds, strict=True)
-    )
+def measure(model: Model, name: str, found: results.Results, **case: Any) -> None:
+    programs = dict(zip(LABELS, contenders(model, name), strict=True))
+    verify(list(programs.values()), model.steps)
+    samples = results.microseconds(model.ranks, programs, model.steps, programs["ours"]())
+    scratch = " / ".join(f"{program.megabytes:.0f}" for program in programs.values())
+    found.add(samples, **case, optimizer=name, scratch_mb=scratch)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    _arguments.add_devices(parser, cpu_default=2)
+    results.add_arguments(parser)
     parser.add_argument("--parameters", nargs="+", type=float, default=[1e6, 1e8])
     parser.add_argument("--layers", type=_arguments.positive_int, default=12)
     parser.add_argument("--optimizers", nargs="+", choices=OPTIMIZERS, default=list(OPTIMIZERS))
@@ -148,15 +145,11 @@ def main() -> None:
     )
     arguments = parser.parse_args()
     ranks = Ranks(arguments)
-    ranks.console.print(
-        f"{ranks.describe()}, {10 * arguments.layers} float32 leaves: microseconds per step, "
-        "and megabytes of scratch memory on a rank"
-    )
+    found = results.Results(ranks, arguments)
     for parameters, name in itertools.product(arguments.parameters, arguments.optimizers):
         shapes = transformer_shapes(parameters, arguments.layers)
         steps = arguments.steps or int(np.clip(1e8 / parameters, 10, 100))
-        line = measure(Model(ranks, shapes, steps), name)
-        ranks.console.print(f"{sum(map(np.prod, shapes)):,} {name}: {line}", soft_wrap=True)
+        measure(Model(ranks, shapes, steps), name, found, parameters=f"{parameters:,.0f}")
 
 
 if __name__ == "__main__":

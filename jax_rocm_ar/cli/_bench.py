@@ -87,6 +87,10 @@ def _measure(chain: Chain, graphs: bool, arguments: argparse.Namespace) -> dict[
         "lax_without_xla_kernel_us": next(on_library, None) if rivals[1:] else None,
         "lax_variants_us": times,
         "fastest_lax": fastest,
+        "samples_us": {
+            "fastest jax.lax": min(timings, key=lambda t: t.microseconds).samples,
+            "ours": our_time.samples,
+        },
         "speedup": times[fastest] / our_time.microseconds,
     }
 

@@ -14,7 +14,7 @@ from jax import lax
 import jax_rocm_ar as jra
 from jax_rocm_ar._src.base.errors import CollectiveError
 from jax_rocm_ar._src.compiler.explain import LAX, records_of
-from jax_rocm_ar._src.model.operation import collectives
+from jax_rocm_ar._src.model import collectives
 from jax_rocm_ar.cli._ranks import AXIS, Ranks, local_rows
 
 OPERATIONS = {name: op for name, op in collectives().items() if op.lax_function}
@@ -40,8 +40,12 @@ class Contender:
 
 @dataclasses.dataclass(frozen=True)
 class Timing:
-    microseconds: float  # for a step: the collective, and a multiplication
+    samples: list[float]  # microseconds for a step: the collective, and a multiplication
     algorithm: str
+
+    @property
+    def microseconds(self) -> float:
+        return statistics.median(self.samples)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -121,19 +125,19 @@ class Chain:
 
     def measure(self, contenders: list[Contender]) -> list[Timing]:
         programs = [self.compile(contender) for contender in contenders]
-        medians = median_seconds(self.ranks, programs, self._input(), self._factor())
+        samples = sample_seconds(self.ranks, programs, self._input(), self._factor())
         return [
             Timing(
-                1e6 * seconds / self.steps,
+                [1e6 * each / self.steps for each in seconds],
                 LAX if contender.library is lax else records_of(program)[0].algorithm,
             )
-            for contender, program, seconds in zip(contenders, programs, medians, strict=True)
+            for contender, program, seconds in zip(contenders, programs, samples, strict=True)
         ]
 
 
-def median_seconds(
+def sample_seconds(
     ranks: Ranks, programs: list[Any], x: jax.Array, *others: jax.Array
-) -> list[float]:
+) -> list[list[float]]:
     """Each program takes `x` by donation and returns the next, as a decode loop does its state.
 
     A result at a new address would make XLA record its graph again in every run. The programs take
@@ -153,4 +157,4 @@ def median_seconds(
     runs = ranks.gather([min(most, math.ceil(_SAMPLE_SECONDS / each)) for each in warm])[0]
     samples = [list(map(seconds_per_run, programs, runs)) for _ in range(_SAMPLES)]
     jra.check()
-    return ranks.gather([statistics.median(times) for times in zip(*samples, strict=True)])[0]
+    return ranks.gather(list(zip(*samples, strict=True)))[0]

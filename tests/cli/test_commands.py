@@ -99,7 +99,9 @@ def test_bench_compares_with_the_fastest_way_to_run_lax(monkeypatch, tmp_path, c
         for name, *flags in (each.split(", ") for each in seconds)
     ]
     monkeypatch.setattr(_bench, "baselines", lambda chain, graphs: rivals)
-    monkeypatch.setattr(_chain, "median_seconds", lambda *_: [10e-6, *seconds.values()])
+    monkeypatch.setattr(
+        _chain, "sample_seconds", lambda *_: [[s] for s in (10e-6, *seconds.values())]
+    )
     report = tmp_path / "report.json"
     assert run("bench", "--ops", "psum", "--sizes", "1K", "--steps", 1, "--json", report) == 0
     (row,) = json.loads(report.read_text())["results"]

@@ -1,0 +1,50 @@
+#!/bin/bash
+# Measures tables of docs/performance.md again. Then `python benchmarks/report.py` writes them.
+# Usage: benchmarks/measure.sh TABLE...    All but `cpu` put their ranks on one NVIDIA GPU, and need
+# NCCL 2.32 in LD_PRELOAD. `kernels` needs the program that the page says how to build.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+to=$PWD/benchmarks/results
+mkdir -p "$to"
+
+devices() { NCCL_MAX_CTAS=16 timeout 400 tools/several_devices.sh "$1" python "${@:2}"; }
+processes() { timeout 400 python -P -m jax_rocm_ar launch --share-gpu -n "$@"; }
+bench=(-m jax_rocm_ar bench --ops psum --graphs both)
+
+# Each of these takes a number of ranks.
+one_process() { devices "$1" -P "${bench[@]}" --sizes 16K 1M --json "$to/one_process.$1.json"; }
+between_processes() { processes "$1" "${bench[@]}" --sizes 16K 1M 8M --json "$to/processes.$1.json"; }
+norm() { processes "$1" benchmarks/norm.py --json "$to/norm.$1.json"; }
+halos() { processes "$1" benchmarks/symmetric.py --columns 1024 --sizes --json "$to/halos.$1.json"; }
+
+symmetric_sums() {
+  processes "$1" benchmarks/symmetric.py --columns --json "$to/symmetric_sums.$1.json"
+}
+
+optimizers() {
+  NCCL_MAX_CTAS=$((128 / $1)) XLA_PYTHON_CLIENT_MEM_FRACTION=0.1 processes "$1" \
+    benchmarks/optimizers.py --optimizers adamw lamb --json "$to/optimizers.$1.json"
+}
+
+models() {
+  devices "$1" benchmarks/models.py --json "$to/models.$1.graphs.json"
+  XLA_FLAGS=--xla_gpu_enable_command_buffer= \
+    devices "$1" benchmarks/models.py --json "$to/models.$1.no_graphs.json"
+}
+
+cpu() {
+  export JAX_PLATFORMS=cpu
+  python -P -m jax_rocm_ar bench --json "$to/cpu.1.json"
+  python -P -m jax_rocm_ar launch -n 2 -m jax_rocm_ar bench --ops psum --json "$to/cpu.2.json"
+}
+
+for table; do
+  case $table in
+    cpu) (cpu) ;;
+    kernels) timeout 120 build/benchmarks/kernels --json "$to" ;;
+    processes) for ranks in 2 4 8; do between_processes $ranks; done ;;
+    one_process | norm | halos | symmetric_sums | optimizers | models)
+      for ranks in 2 4 8; do "$table" $ranks; done ;;
+    *) echo "$0: no table '$table'; docs/performance.md names each beside its figures" >&2; exit 2 ;;
+  esac
+done

@@ -1,0 +1,56 @@
+"""A decode step of examples/llama.py in each of its modes, with seeded weights.
+
+Runs alone or under `jax-rocm-ar launch`.
+"""
+
+import argparse
+import functools
+import os
+import sys
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import results
+
+from jax_rocm_ar.cli import _arguments
+from jax_rocm_ar.cli._ranks import Ranks
+
+sys.path.insert(0, str(Path(__file__).parents[1] / "examples"))
+import llama
+import llama_model
+import llama_weights
+
+SAMPLES, TOKENS, PROMPT_TOKENS = 5, 64, 8
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    results.add_arguments(parser)
+    parser.add_argument("--shape", choices=llama_weights.SHAPES, default="smollm2-135m")
+    parser.add_argument("--batch", type=_arguments.positive_int, default=1)
+    arguments = parser.parse_args()
+    ranks = Ranks(arguments)
+    mesh = jax.sharding.Mesh(np.array(ranks.devices), (llama_model.AXIS,))
+    config = llama_weights.SHAPES[arguments.shape]
+    dtype = jnp.dtype("float32" if jax.default_backend() == "cpu" else "bfloat16")
+    weights = llama_weights.seeded(config, mesh, dtype)
+    prompts = np.ones((arguments.batch, PROMPT_TOKENS), np.int32)
+    decoders = {
+        mode: functools.partial(llama_model.decoder(config, mesh, mode), weights)
+        for mode in llama_model.MODES
+    }
+    samples: dict[str, list[float]] = {mode: [] for mode in decoders}
+    for _ in range(SAMPLES):
+        for mode, decode in decoders.items():
+            state = llama_model.initial_state(config, mesh, dtype, prompts, TOKENS)
+            tokens_per_second, _ = llama.time_decoding(decode, state)
+            samples[mode].append(1e6 * arguments.batch / tokens_per_second)
+    graphs = "--xla_gpu_enable_command_buffer=" not in os.environ.get("XLA_FLAGS", "").split()
+    case = {"shape": arguments.shape, "batch": arguments.batch, "graphs": graphs}
+    results.Results(ranks, arguments).add(samples, **case)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,39 @@
+"""The benchmarks' JSON becomes the tables of docs/performance.md."""
+
+import re
+import sys
+
+import pytest
+from support import TESTS, python
+
+BENCHMARKS = TESTS.parent / "benchmarks"
+sys.path.insert(0, str(BENCHMARKS))
+import report  # noqa: E402
+
+PAGE = (TESTS.parent / "docs" / "performance.md").read_text()
+
+
+def test_the_page_has_each_table_once_and_agrees_with_the_saved_samples():
+    assert sorted(re.findall(r"<!-- (?!end)(\w+) -->", PAGE)) == sorted(report.TABLES)
+    assert report.rewritten(PAGE, BENCHMARKS / "results") == PAGE
+
+
+def test_a_row_has_medians_and_the_range_of_the_speed_up():
+    samples = {"unfused": [6, 12, 8], "fused": [3, 4, 5]}
+    run = {"hardware": "a GPU", "results": [{"hidden": 64, "tokens": 1, "samples_us": samples}]}
+    row = report.render(report.TABLES["norm"], [run]).splitlines()[-1]
+    assert row == "| a GPU | 64 | 1 | 8.0 | 4.0 | **2.00x** (1.60 to 3.00) |"
+
+
+@pytest.mark.parametrize(
+    ("table", "command"),
+    [
+        ("norm", ["norm.py", "--hidden", 64, "--tokens", 1]),
+        ("halos", ["symmetric.py", "--columns", 8, "--sizes"]),
+    ],
+)
+def test_a_benchmark_fills_its_table(tmp_path, table, command):
+    script, *arguments = command
+    settings = {"JAX_PLATFORMS": "cpu", "PYTHONPATH": f"{BENCHMARKS}"}
+    python(BENCHMARKS / script, *arguments, "--json", tmp_path / f"{table}.2.json", env=settings)
+    assert "| 2 x cpu, 1 process |" in report.rewritten(f"<!-- {table} -->\n<!-- end -->", tmp_path)
