@@ -37,7 +37,8 @@ class Case:
     def draw(
         cls, rng: random.Random, group_sizes: list[int], ranks: int, most_bytes: int
     ) -> "Case":
-        op = rng.choice([name for name, op in OPERATIONS.items() if op.lax_function])
+        fitting = (op for op in OPERATIONS.values() if op.takes_groups or ranks in group_sizes)
+        op = rng.choice([op.name for op in fitting if op.lax_function])
         dtype, size, order = rng.choice(_DTYPES), ranks, list(range(ranks))
         if OPERATIONS[op].takes_groups:
             size, order = rng.choice(group_sizes), rng.sample(order, ranks)

@@ -94,7 +94,7 @@ def _run(is_module: bool, **place: Any) -> None:
         runpy._run_module_as_main(script if is_module else "__main__", is_module)  # type: ignore[attr-defined]
         return
     sys.path.insert(0, os.path.dirname(os.path.abspath(script)))
-    main.__file__ = script
+    vars(main).update(__file__=script, __cached__=None)
     with open(script, "rb") as file:
         source = file.read()
     compiled = pkgutil.read_code(io.BytesIO(source))

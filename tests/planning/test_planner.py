@@ -190,6 +190,20 @@ def test_platform_without_its_backend_gets_one_warning_and_lax(sabotage, cause):
     assert all("jax.lax" in line for line in result.stdout.splitlines())
 
 
+def test_without_a_build_the_norm_and_a_chosen_algorithm_fall_back():
+    script = """
+import jax, numpy as np, jax_rocm_ar as jra
+from support import Ranks
+jax.config.update("jax_num_cpu_devices", 2)
+ranks = Ranks(jax.devices())
+norm = ranks.map(lambda x: jra.psum_rms_norm(x, "x", residual=x, weight=x)[1], check_vma=False)
+with jra.options(algorithm="one_shot_bulk"):
+    print(jax.jit(norm)(ranks.put(np.ones((2, 1), "f4"))).tolist(), jra.algorithms("psum"))
+"""
+    result = python("-c", NO_BUILD + script, env={"JAX_PLATFORMS": "cpu"})
+    assert result.stdout == "[[3.0], [3.0]] ()\n"
+
+
 def choose(topology, size=1024, ranks=2):
     call = Call(OPERATIONS["psum"], np.dtype("float32"), (size // 4,), (tuple(range(ranks)),))
     return planner.plan(call, topology, options.Options(fallback="never"))

@@ -41,7 +41,7 @@ struct alignas(128) TeamState {
   alignas(128) uint64_t packets[2][kMaxTeam][2];
 };
 
-// How many collectives a block and its twin on a peer have ended early. See protocol/readers.h.
+// How many collectives a block and the same one on a peer have ended early. See protocol/readers.h.
 struct Reads {
   uint64_t here;
   uint64_t there;

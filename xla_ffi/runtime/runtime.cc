@@ -87,13 +87,13 @@ void Runtime::Start(double timeout_seconds, std::vector<uint64_t> open,
   watchdog_ = std::make_unique<Watchdog>(std::move(lifelines), watch_interrupts,
                                          [this](auto observation) { Observe(observation); });
   if (!has_started_.exchange(true)) {
-    ReserveGraphMemory();
     // The watchdog reads pinned memory, which the vendor's own exit handler unmaps. That one was
     // registered earlier, so it runs later. A forked child has no watchdog to stop.
     static const pid_t owner = getpid();
     std::atexit([] {
       if (getpid() == owner) Instance().StopWatching();
     });
+    ReserveGraphMemory();
   }
   rendezvous_.Open();
   running_ = true;

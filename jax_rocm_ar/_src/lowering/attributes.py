@@ -25,12 +25,13 @@ def attributes_of(
     """
     call, choice = step.call, step.choice
     plan = [int(value) - 2**64 * (value >= 2**63) for value in step.plan]
-    identity = (str(call), choice.algorithm, call.groups, call.pairs, plan, site)
+    nbytes = math.prod(call.shape) * call.carrier.itemsize
+    identity = (str(call), nbytes, choice.algorithm, call.groups, call.pairs, plan, site)
     head = catalogue.Named(
         catalogue=catalogue.HASH,
         signature=zlib.crc32(repr(identity).encode()) or 1,
         kernel=call.operation.kernels[choice.algorithm].index,
-        nbytes=math.prod(call.shape) * call.carrier.itemsize,
+        nbytes=nbytes,
     )
     return {
         "choice": f"{choice.algorithm}: {choice.reason}",

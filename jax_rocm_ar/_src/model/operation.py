@@ -53,6 +53,8 @@ class Operation:
     @property
     def kernels(self) -> dict[str, catalogue.Kernel]:
         """By algorithm."""
+        if not catalogue.KERNELS:  # With no build at all, every call falls back.
+            return {}
         return catalogue.KERNELS[self.kernels_of or self.name]
 
     @property

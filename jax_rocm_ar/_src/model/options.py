@@ -47,7 +47,7 @@ def options(*, algorithm: str | None = None, fallback: str | None = None) -> Ite
     """
     if algorithm not in (None, "auto"):
         names = dict.fromkeys(name for op in collectives() for name in algorithms(op))
-        if algorithm not in list(names):
+        if names and algorithm not in list(names):
             raise ValueError(
                 f"Unknown algorithm {algorithm!r}. Use one of auto, {', '.join(names)}."
             )

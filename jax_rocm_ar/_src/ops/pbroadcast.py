@@ -1,21 +1,25 @@
 """pbroadcast. Its kernel and XLA's instruction both send from the first rank of a group."""
 
 import dataclasses
+import operator
 from typing import Any
 
 import jax.numpy as jnp
 from jax import lax
 
+from jax_rocm_ar._src.lowering.placement import as_axes
 from jax_rocm_ar._src.lowering.primitives import like_lax
 from jax_rocm_ar._src.model import Call, register
 
 
 def pbroadcast(x: Any, axis_name: Any, source: int) -> Any:
-    """`jax.lax.pbroadcast`: every rank gets the `x` of the rank with index `source`.
+    """`jax.lax.pbroadcast`: every rank gets the `x` of the rank with the static index `source`.
 
     Unlike that, it runs on the CPU too, and has a gradient for arrays as well as scalars.
     """
-    return like_lax(lambda v: lax.pbroadcast(v, axis_name, source), x)
+    # jax.lax would take a name for a tuple of letters, and a NumPy integer for a traced one.
+    axes, source = as_axes(axis_name), operator.index(source)
+    return like_lax(lambda v: lax.pbroadcast(v, axes, source), x)
 
 
 def _with_lax(x: Any, axis_name: Any, source: int) -> Any:
@@ -23,7 +27,7 @@ def _with_lax(x: Any, axis_name: Any, source: int) -> Any:
     return lax.platform_dependent(
         x,
         cpu=lambda x: lax.all_gather(x, axis_name)[source],
-        default=lambda x: lax.pbroadcast(x, axis_name, source),
+        default=lambda x: lax.pbroadcast(x, as_axes(axis_name), source),
     )
 
 

@@ -14,6 +14,7 @@ import jax
 from jax_rocm_ar._src.base.errors import CollectiveError
 from jax_rocm_ar._src.base.version import __version__
 from jax_rocm_ar._src.model import LINKS, Member, Pair, Table, Topology, catalogue, options
+from jax_rocm_ar._src.model.topology import xla_overlaps_calls
 from jax_rocm_ar._src.planning import tuning
 from jax_rocm_ar._src.runtime import native
 from jax_rocm_ar._src.runtime.arenas import hardware_ordinal
@@ -95,6 +96,7 @@ def discover(platform: str, gather: Callable[[Any], list[Any]]) -> Topology:
         "The hash of its catalogue of kernels": catalogue.HASH,
         "The version of jax": jax.__version__,
         "JAX_ROCM_AR_DISABLE": "set" if options.disabled() else "unset",
+        "Concurrent scheduling in XLA_FLAGS": "on" if xla_overlaps_calls() else "off",
     }
     _require_equal(gather(settings))
 

@@ -139,10 +139,8 @@ class _Platform:
 
 def _may_fault_inline(executable: Any) -> bool:
     """With one device in the process, XLA runs a tiny CPU program in the caller's thread."""
-    device, *others = executable.local_devices()
     return (
-        device.platform == "cpu"
-        and not others
+        [device.platform for device in executable.local_devices()] == ["cpu"]
         and executable.cost_analysis().get("flops", 0) <= _MOST_INLINE_FLOPS
         and native.TARGET_PREFIX in executable.hlo_modules()[0].to_string()
     )

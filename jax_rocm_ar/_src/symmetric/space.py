@@ -15,7 +15,7 @@ class Space:
         self._sizes: dict[int, int] = {}  # by start
 
     def _gaps(self) -> Iterator[tuple[int, int]]:
-        """Each free stretch's size and start."""
+        """Each free range's size and start."""
         end = 0
         for start, size in (*sorted(self._sizes.items()), (self.capacity, 0)):
             yield start - end, end

@@ -32,6 +32,20 @@ def test_programs_of_one_name_that_share_a_helper_are_told_apart(some_ranks, x, 
     assert " met " in message and "(process 1, " in message
 
 
+def test_gathers_of_different_numbers_of_rows_are_told_apart(some_ranks, restarted, pool_of):
+    buffer = pool_of(some_ranks).empty((8, 16), jnp.float32, name="rows")
+    rows = 4 if jax.process_index() == 1 else 2
+    gather = jax.shard_map(
+        lambda buffer: buffer.all_gather("x", rows=rows, axis=1, tiled=True),
+        mesh=some_ranks.mesh,
+        in_specs=jax.P(),
+        out_specs=jax.P("x"),
+        check_vma=False,
+    )
+    message, _ = run_into_fault(jax.jit(gather, compiler_options=ALONE), buffer)
+    assert " met " in message
+
+
 def test_one_program_may_differ_in_constants_local_work_and_starting_line(some_ranks, x):
     process = jax.process_index()
     shared = jax.jit(total)

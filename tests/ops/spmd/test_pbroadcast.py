@@ -38,6 +38,12 @@ def test_source_counts_along_the_named_axes():
         assert_rows(result, x[sources])
 
 
+def test_takes_a_long_axis_name_and_a_numpy_source(some_ranks):
+    named = Ranks(some_ranks.devices, tensor=some_ranks.count)
+    x = small_integers((named.count, 5))
+    assert_on_every_rank(named.run(lambda x: jra.pbroadcast(x, "tensor", np.int64(1)), x), x[1])
+
+
 @pytest.mark.parametrize("check_vma", [True, False])
 def test_types_are_those_of_lax(some_ranks, check_vma):
     def body(x):

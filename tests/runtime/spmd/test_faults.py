@@ -306,16 +306,25 @@ def test_pair_that_fails_its_set_up_sends_all_ranks_to_lax(some_ranks, step, rep
 
 
 @pytest.mark.launched
-@pytest.mark.parametrize("setting", ["version of jax_rocm_ar", "JAX_ROCM_AR_DISABLE"])
+@pytest.mark.parametrize("setting", ["version of jax_rocm_ar", "JAX_ROCM_AR_DISABLE", "XLA_FLAGS"])
 def test_processes_that_are_set_up_differently_are_refused(setting):
     jra.shutdown()
     with pytest.MonkeyPatch.context() as patch:
         if jax.process_index() == 1 and setting.startswith("version"):
             patch.setattr(discovery, "__version__", "0.0.1")
         elif jax.process_index() == 1:
-            patch.setenv(setting, "1")
+            patch.setenv(setting, "--xla_gpu_command_buffer_scheduling_mode=CONCURRENT")
         with pytest.raises(jra.CollectiveError, match=f"{setting} is .* in process 1"):
             jra.init()
+
+
+@pytest.mark.launched
+def test_program_on_the_devices_of_another_process_compiles():
+    first = Ranks(jax.devices()[:1])
+    sharding = jax.NamedSharding(first.mesh, jax.P())
+    x = jax.make_array_from_callback((2,), sharding, lambda _: np.ones(2, "f4"), dtype="f4")
+    shards = jax.jit(lambda x: x + 1)(x).addressable_shards
+    assert [shard.data.tolist() for shard in shards] == [[2, 2]] * (jax.process_index() == 0)
 
 
 @pytest.mark.launched
