@@ -101,7 +101,8 @@ endfunction()
 function(jra_locate_rocm)
   jra_rocm_roots(roots)
   list(JOIN roots ", " places)
-  set(problem "no HIP compiler was found in ${places} (install ROCm 7, or set ROCM_PATH)")
+  set(cure "(install ROCm 7 or 10, or set ROCM_PATH)")
+  set(problem "no HIP compiler was found in ${places} ${cure}")
   foreach(root ${roots})
     jra_first_file(compiler ${CMAKE_HIP_COMPILER} ${root}/lib/llvm/bin/clang++
                    ${root}/llvm/bin/clang++ ${root}/bin/amdclang++ ${root}/bin/clang++-22)
@@ -115,8 +116,15 @@ function(jra_locate_rocm)
     endif()
     jra_first_file(runtime ${runtimes})
     if(NOT runtime)
-      string(CONCAT problem "the ROCm in ${root} lacks libamdhip64.so.7, which JAX's plugin uses "
-                    "(install ROCm 7, or set ROCM_PATH)")
+      set(problem "the ROCm in ${root} lacks libamdhip64.so.7, which JAX's plugin uses ${cure}")
+      continue()
+    endif()
+    # AMD's `core` wheel has all of the above, but CMake stops without this file.
+    file(GLOB description ${root}/lib*/cmake/hip-lang/hip-lang-config.cmake)
+    if(NOT description)
+      string(CONCAT problem "the ROCm in ${root} lacks its development files (run "
+                    "`pip install \"rocm[devel]\"` with the index that gave you ROCm, or install "
+                    "the system's hip-dev package)")
       continue()
     endif()
     set(problem "")

@@ -10,10 +10,39 @@ macro(jra_skip_backend platform option reason)
   set(JRA_${platform}_STATUS "not built, because ${reason}")
 endmacro()
 
+# A language that fails to start ends the whole build, so a project of its own tries it first.
+function(jra_try_hip)
+  set(folder ${CMAKE_BINARY_DIR}/hip_trial)
+  file(WRITE ${folder}/CMakeLists.txt "cmake_minimum_required(VERSION 3.26)\nproject(trial HIP)\n")
+  execute_process(
+    COMMAND ${CMAKE_COMMAND} --fresh -S ${folder} -B ${folder}/build -G ${CMAKE_GENERATOR}
+            -DCMAKE_MAKE_PROGRAM=${CMAKE_MAKE_PROGRAM} -DCMAKE_HIP_PLATFORM=amd
+            -DCMAKE_HIP_COMPILER=${JRA_ROCM_COMPILER} -DCMAKE_HIP_COMPILER_ROCM_ROOT=${JRA_ROCM_ROOT}
+            "-DCMAKE_HIP_ARCHITECTURES=${JRA_ROCM_ARCHITECTURES}"
+            "-DCMAKE_HIP_FLAGS=${CMAKE_HIP_FLAGS} ${CMAKE_HIP_FLAGS_INIT} $ENV{HIPFLAGS}"
+    RESULT_VARIABLE failed OUTPUT_QUIET ERROR_QUIET TIMEOUT 600)
+  if(failed)
+    set(JRA_ROCM_PROBLEM
+        "${JRA_ROCM_COMPILER} cannot build a test program (install with JRA_HIP=ON to see why)"
+        PARENT_SCOPE)
+  endif()
+endfunction()
+
 macro(jra_find_hip)
   set(JRA_ROCM_PROBLEM "JRA_HIP was OFF")
   if(JRA_HIP)
     jra_locate_rocm()
+  endif()
+  if(NOT JRA_ROCM_PROBLEM)
+    # The wheels spread ROCm over several packages, where the compiler does not find its parts.
+    string(APPEND CMAKE_HIP_FLAGS_INIT " --rocm-path=${JRA_ROCM_ROOT}")
+    if(EXISTS ${JRA_ROCM_ROOT}/lib/llvm/amdgcn/bitcode)
+      string(APPEND CMAKE_HIP_FLAGS_INIT
+             " --rocm-device-lib-path=${JRA_ROCM_ROOT}/lib/llvm/amdgcn/bitcode")
+    endif()
+    if(JRA_HIP STREQUAL "AUTO")
+      jra_try_hip()
+    endif()
   endif()
   if(JRA_ROCM_PROBLEM)
     jra_skip_backend(hip JRA_HIP "${JRA_ROCM_PROBLEM}")
@@ -22,12 +51,6 @@ macro(jra_find_hip)
     set(CMAKE_HIP_COMPILER_ROCM_ROOT ${JRA_ROCM_ROOT})
     set(CMAKE_HIP_PLATFORM amd)
     set(CMAKE_HIP_ARCHITECTURES ${JRA_ROCM_ARCHITECTURES})
-    # The wheels spread ROCm over several packages, where the compiler does not find its parts.
-    string(APPEND CMAKE_HIP_FLAGS_INIT " --rocm-path=${JRA_ROCM_ROOT}")
-    if(EXISTS ${JRA_ROCM_ROOT}/lib/llvm/amdgcn/bitcode)
-      string(APPEND CMAKE_HIP_FLAGS_INIT
-             " --rocm-device-lib-path=${JRA_ROCM_ROOT}/lib/llvm/amdgcn/bitcode")
-    endif()
     enable_language(HIP)
     add_library(jra_hip_vendor INTERFACE)
     target_include_directories(jra_hip_vendor SYSTEM INTERFACE ${JRA_ROCM_ROOT}/include)

@@ -1,14 +1,17 @@
 """cmake/rocm.cmake, against folders that look like ROCm's."""
 
+import os
 import shutil
 import subprocess
 from pathlib import Path
 
 import pytest
 
+SOURCE = Path(__file__).parents[2]
+CMAKE_FILE = "lib/cmake/hip-lang/hip-lang-config.cmake"
 SCRIPT = f"""
 cmake_minimum_required(VERSION 3.21)
-include({Path(__file__).parents[2]}/cmake/rocm.cmake)
+include({SOURCE}/cmake/rocm.cmake)
 jra_locate_rocm()
 foreach(name PROBLEM ROOT COMPILER RUNTIME ARCHITECTURES)
   message("${{name}}=${{JRA_ROCM_${{name}}}}")
@@ -25,6 +28,7 @@ def write(path, text=""):
 def fake_rocm(root, runtime="libamdhip64.so.7", compiler="lib/llvm/bin/clang++"):
     for name in (compiler, "include/hip/hip_runtime.h", f"lib/{runtime}", "lib/libamdhip64.so"):
         write(root / name)
+    write(root / CMAKE_FILE)
     return root
 
 
@@ -60,7 +64,7 @@ def test_without_rocm_it_says_where_it_looked(locate, tmp_path):
     assert f"no HIP compiler was found in {tmp_path}/opt/rocm" in locate()["PROBLEM"]
 
 
-@pytest.mark.parametrize("folder", ["rocm", "rocm-7.0.2", "rocm/core-7.10"])
+@pytest.mark.parametrize("folder", ["rocm", "rocm-7.0.2", "rocm/core-7.10", "rocm/core-10.0"])
 @pytest.mark.parametrize("compiler", ["lib/llvm/bin/clang++", "llvm/bin/clang++"])
 def test_finds_amds_packages(locate, tmp_path, folder, compiler):
     root = fake_rocm(tmp_path / "opt" / folder, compiler=compiler)
@@ -128,3 +132,46 @@ def test_refuses_other_gpus_by_name(locate, tmp_path):
     assert "gfx908 is not supported" in locate(JRA_HIP_ARCHITECTURES="gfx908")["PROBLEM"]
     fake_gpus(tmp_path, 120001)
     assert "gfx1201 has waves of 32" in locate()["PROBLEM"]
+
+
+def test_wheels_without_devel_give_way_to_a_whole_rocm(locate, tmp_path):
+    core = fake_rocm(tmp_path / "site-packages/_rocm_sdk_core")
+    (core / CMAKE_FILE).unlink()
+    write(tmp_path / "bin/rocm-sdk", "#!/bin/sh\nexit 1\n")
+    write(tmp_path / "bin/hipconfig", f"#!/bin/sh\necho {core}\n")
+    assert 'pip install "rocm[devel]"' in locate()["PROBLEM"]
+    whole = fake_rocm(tmp_path / "opt/rocm")
+    assert locate()["ROOT"] == str(whole)
+
+
+@pytest.fixture
+def configure(cmake, toolchain, tmp_path):
+    def run(root, choice):
+        options = [f"-DJRA_HIP={choice}", "-DJRA_CUDA=OFF", "-DJRA_PYTHON=OFF"]
+        return subprocess.run(
+            [cmake, "-S", SOURCE, "-B", tmp_path / choice, *options],
+            env={**os.environ, "JRA_HIP_TOOLCHAIN": str(root)},
+            capture_output=True,
+            text=True,
+            timeout=200,
+        )
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("has_devel", "reason"), [(False, "rocm[devel]"), (True, "cannot build a test program")]
+)
+def test_auto_goes_on_without_a_rocm_that_cannot_build(configure, tmp_path, has_devel, reason):
+    root = fake_rocm(tmp_path / "rocm")
+    write(root / "lib/llvm/bin/clang++", "#!/bin/sh\nexit 1\n")
+    if not has_devel:
+        (root / CMAKE_FILE).unlink()
+    result = configure(root, "AUTO")
+    assert result.returncode == 0, result.stderr
+    assert reason in result.stdout
+    assert configure(root, "ON").returncode != 0
+
+
+def test_auto_takes_a_rocm_that_can_build(configure, toolchain):
+    assert "HIP: built for" in configure(toolchain, "AUTO").stdout
