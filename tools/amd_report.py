@@ -73,11 +73,20 @@ def count_devices() -> int:
     return int(counts[0]) if counts else 0
 
 
+def graph_modes() -> dict[str, dict[str, str]]:
+    """The variables for each, whichever the user has chosen."""
+    switch = "--xla_gpu_enable_command_buffer="
+    others = " ".join(f for f in os.getenv("XLA_FLAGS", "").split() if not f.startswith(switch))
+    return {"graphs off": {"XLA_FLAGS": f"{others} {switch}"}, "graphs on": {"XLA_FLAGS": others}}
+
+
 def plan(folder: Path, soak_seconds: float, quick: bool) -> list[Step]:
     command = ["-m", "jax_rocm_ar"]
     launched = [*command, "launch", "-n", str(min(max(count_devices(), 2), 8)), *command]
     soak = ["soak", "--seconds", f"{soak_seconds:g}", *(["--programs", "2"] if quick else [])]
     scope = ["--ops", "psum", "--sizes", "1K", "64K"] if quick else []
+    bench = ["bench", *scope, "--graphs", "both"]
+    set_ups = {"one process": command, "a process for each GPU": launched}
     table, one, several = (folder / f"{name}.json" for name in ("tuning", "one", "several"))
     tests = {"PYTHONPATH": os.pathsep.join(filter(None, ["tests", os.getenv("PYTHONPATH")]))}
     built_in = {"JAX_ROCM_AR_TUNING": "none"}
@@ -85,15 +94,17 @@ def plan(folder: Path, soak_seconds: float, quick: bool) -> list[Step]:
         Step("doctor", "doctor", [*command, "doctor"], 600),
         Step("machine-code", "machine code", ["-m", "amd.machine_code"], 600, tests),
         Step("tests", "tests", ["-m", "pytest", "-q", "--tb=short", "--maxfail=20"], 5400),
-        Step("soak", "soak, one process", [*command, *soak], soak_seconds + 900),
-        Step("soak", "soak, a process for each GPU", [*launched, *soak], soak_seconds + 900),
+        *(
+            Step("soak", f"soak, {set_up}, {mode}", [*start, *soak], soak_seconds + 900, variables)
+            for set_up, start in set_ups.items()
+            for mode, variables in graph_modes().items()
+        ),
         Step("tune", "tune", [*command, "tune", *scope, "--output", str(table)], 5400, {}, table),
         *(
-            Step("bench", title, [*start, "bench", *scope, "--json", str(to)], 1800, built_in, to)
-            for title, start, to in [
-                ("bench, one process", command, one),
-                ("bench, a process for each GPU", launched, several),
-            ]
+            Step(
+                "bench", f"bench, {set_up}", [*start, *bench, "--json", str(to)], 3600, built_in, to
+            )
+            for (set_up, start), to in zip(set_ups.items(), (one, several), strict=True)
         ),
     ]
 

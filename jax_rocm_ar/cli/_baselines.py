@@ -14,6 +14,7 @@ NO_GRAPHS = {"xla_gpu_enable_command_buffer": ""}
 XLA_KERNEL = "XLA's kernel"
 _LIBRARIES = {"cuda": "NCCL", "rocm": "RCCL"}
 _IN_GRAPHS = {"xla_gpu_enable_command_buffer": "FUSION,CUSTOM_CALL,COLLECTIVES"}
+ALL_IN_GRAPHS = {**_IN_GRAPHS, "xla_gpu_graph_min_graph_size": 1}
 _SYNCHRONOUS = {"xla_gpu_disable_async_collectives": "ALLCOLLECTIVES"}
 
 

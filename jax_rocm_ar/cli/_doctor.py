@@ -2,7 +2,6 @@
 
 import argparse
 import dataclasses
-import importlib.metadata
 import json
 import os
 import subprocess
@@ -10,6 +9,7 @@ import sys
 import threading
 import warnings
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -18,12 +18,15 @@ import numpy as np
 import jax_rocm_ar as jra
 from jax_rocm_ar._src.base import build
 from jax_rocm_ar._src.model import LIMITS, options
-from jax_rocm_ar._src.model.topology import Topology, xla_overlaps_calls
+from jax_rocm_ar._src.model.topology import Topology, xla_has_graphs_off, xla_overlaps_calls
 from jax_rocm_ar._src.runtime import lifecycle, native
-from jax_rocm_ar.cli import _arguments, _cases, _ranks
+from jax_rocm_ar.cli import _arguments, _baselines, _cases, _ranks
+from jax_rocm_ar.cli._versions import Installation
 
 OK, NOTE, FAILED = "ok", "note", "FAILED"
 
+_AMD_DRIVER = "/dev/kfd"
+_GRAPHS_PROBE = [sys.executable, "-P", "-m", "jax_rocm_ar.cli._graphs_probe"]
 _RISKY_VARIABLES = {
     "HSA_ENABLE_IPC_MODE_LEGACY": "Either value breaks IPC on some systems; then unset it.",
     "HSA_OVERRIDE_GFX_VERSION": "The kernels' fences differ between architectures; unset it.",
@@ -61,13 +64,18 @@ def _topology() -> Topology:
 
 
 def _versions(arguments: argparse.Namespace) -> Iterator[Finding]:
-    found = {d.name: d.version for d in importlib.metadata.distributions() if d.name}
-    plugins = sorted(
-        name for name in found if name.replace("_", "-").startswith(("jax-rocm", "jax-cuda"))
-    )
-    versions = {"python": sys.version.split()[0], "jax_rocm_ar": jra.__version__}
-    versions |= {name: found[name] for name in ("jax", "jaxlib", *plugins) if name != "jax-rocm-ar"}
-    yield Finding(OK, ", ".join(f"{name} {version}" for name, version in versions.items()))
+    found = Installation.find()
+    yield Finding(OK, f"jax_rocm_ar {jra.__version__}, {found}")
+    if not (mismatch := found.mismatch()):
+        return
+    try:
+        platform = lifecycle.default_platform()
+    except RuntimeError:  # Such as for JAX_PLATFORMS=rocm with a plugin that does not load.
+        platform = None
+    if found.plugins:
+        yield Finding(FAILED if platform in ("cpu", None) else NOTE, mismatch, found.cure())
+    elif platform in ("cpu", None) and os.path.exists(_AMD_DRIVER):
+        yield Finding(NOTE, f"there is an AMD GPU, but {mismatch}", found.cure())
 
 
 def _environment(arguments: argparse.Namespace) -> Iterator[Finding]:
@@ -76,6 +84,9 @@ def _environment(arguments: argparse.Namespace) -> Iterator[Finding]:
     if xla_overlaps_calls():
         cure = "Take --xla_gpu_command_buffer_scheduling_mode out of XLA_FLAGS."
         yield Finding(FAILED, "concurrent scheduling sends every call on a GPU to jax.lax", cure)
+    if xla_has_graphs_off():
+        cure = "AMD advises that, but launches then take most of a small call's time (docs/amd.md)."
+        yield Finding(NOTE, "XLA_FLAGS turns graphs off", cure)
     risky = [name for name in _RISKY_VARIABLES if name in os.environ]
     for name in risky:
         yield Finding(NOTE, f"{name}={os.environ[name]}", _RISKY_VARIABLES[name])
@@ -92,8 +103,9 @@ def _backends(arguments: argparse.Namespace) -> Iterator[Finding]:
             yield Finding(FAILED, cause, cure + ".")
         else:
             yield Finding(OK if status.startswith("built") else NOTE, f"{extension}: {status}")
-    if in_use == "cpu" and os.path.exists("/dev/kfd"):
-        yield Finding(NOTE, "there is an AMD GPU, but JAX runs on the CPU", "Install jax[rocm7].")
+    if in_use == "cpu" and os.path.exists(_AMD_DRIVER):
+        cure = "Cure the versions above, unset JAX_PLATFORMS, and check access to /dev/kfd."
+        yield Finding(NOTE, "there is an AMD GPU, but JAX runs on the CPU", cure)
 
 
 def _devices(arguments: argparse.Namespace) -> Iterator[Finding]:
@@ -140,7 +152,7 @@ def _ipc(arguments: argparse.Namespace) -> Iterator[Finding]:
         yield Finding(FAILED, cause, "Until that is cured, drive all GPUs from one process.")
 
 
-def _operations(arguments: argparse.Namespace) -> Iterator[Finding]:
+def check_operations(arguments: argparse.Namespace, flags: dict[str, Any]) -> Iterator[Finding]:
     topology = _topology()
     if topology.problem or topology.closed or jax.device_count() == 1:
         yield Finding(NOTE, "not run: that needs two or more devices which reach each other")
@@ -158,15 +170,47 @@ def _operations(arguments: argparse.Namespace) -> Iterator[Finding]:
         names = jra.algorithms(op)
         cases = [_cases.Case(op, name, "bfloat16", (2, 1024 * size), groups) for name in names]
         program = ranks.jit(
-            lambda step, cases=cases: jnp.stack([c.count_errors(step) for c in cases])
+            lambda step, cases=cases: jnp.stack([c.count_errors(step) for c in cases]),
+            compiler_options=flags,
         )
-        errors = _ranks.local_rows(program(ranks.spread(lambda rank: np.array(1, np.uint32))))
+        step = ranks.spread(lambda rank: np.array(1, np.uint32))
+        # XLA records a program's graphs in its second run, and replays them in the third.
+        errors = [_ranks.local_rows(program(step)) for _ in range(3)]
         jra.check()
-        if wrong := sum(ranks.gather(int(errors.sum()))):
+        if wrong := sum(ranks.gather(int(np.sum(errors)))):
             cure = "Set JAX_ROCM_AR_DISABLE=1, and report this output."
             yield Finding(FAILED, f"{op} gave {wrong} wrong values", cure)
         else:
             yield Finding(OK, f"{op} on {size} ranks is right with {', '.join(names)}")
+
+
+def _operations(arguments: argparse.Namespace) -> Iterator[Finding]:
+    return check_operations(arguments, _baselines.NO_GRAPHS)
+
+
+def _graphs_in_a_child(arguments: argparse.Namespace) -> Iterator[Finding]:
+    """Graphs crash some releases of ROCm, and a crash here would take the report with it."""
+    command = [*_GRAPHS_PROBE, str(arguments.devices or jax.device_count()), str(arguments.timeout)]
+    probe = subprocess.run(command, capture_output=True, text=True, timeout=0.9 * arguments.timeout)
+    if probe.returncode == 0:
+        yield from (Finding(*row) for row in json.loads(probe.stdout.splitlines()[-1]))
+        return
+    cause = (
+        f"with graphs on, a process ended with status {probe.returncode}. {probe.stderr[-1000:]}"
+    )
+    cure = "Keep --xla_gpu_enable_command_buffer= in XLA_FLAGS, which turns them off."
+    yield Finding(NOTE if xla_has_graphs_off() else FAILED, cause.strip(), cure)
+
+
+def _graphs(arguments: argparse.Namespace) -> Iterator[Finding]:
+    if _topology().platform == "cpu":
+        yield Finding(OK, "a CPU has none")
+    elif jax.process_count() == 1:
+        yield from _graphs_in_a_child(arguments)
+    elif xla_has_graphs_off():
+        yield Finding(NOTE, "not run, since they are off", "Without `launch`, doctor tries them.")
+    else:
+        yield from check_operations(arguments, _baselines.ALL_IN_GRAPHS)
 
 
 _CHECKS: dict[str, Callable[[argparse.Namespace], Iterator[Finding]]] = {
@@ -178,6 +222,7 @@ _CHECKS: dict[str, Callable[[argparse.Namespace], Iterator[Finding]]] = {
     "peer writes": _peer_writes,
     "ipc": _ipc,
     "operations": _operations,
+    "graphs": _graphs,
 }
 
 

@@ -14,7 +14,8 @@ def test_report_has_every_step_and_its_measurements(toolchain, hip_extension, tm
     options = ["--quick", "--soak-seconds", "1", "--skip", "tests", "--output", report]
     python(TOOL, *options, env=ON_CPU, timeout=230)
     text = report.read_text()
-    assert text.count("| passed |") == 7
+    assert text.count("| passed |") == 9
+    assert "| soak, one process, graphs off | passed |" in text
     assert "| tests | not run |" in text
     assert "ok   gfx942 AllGather Bulk Exactly 8" in text
     assert '"rules":' in text

@@ -1,6 +1,9 @@
 """doctor, soak and bench, and the example."""
 
+import argparse
 import json
+import random
+import sys
 
 import jax
 import jax.numpy as jnp
@@ -8,7 +11,7 @@ import pytest
 from support import TESTS, launch, python
 
 import jax_rocm_ar as jra
-from jax_rocm_ar.cli import _baselines, _bench, _chain, _doctor, main
+from jax_rocm_ar.cli import _baselines, _bench, _cases, _chain, _doctor, main
 
 ON_CPU = {"JAX_PLATFORMS": "cpu"}
 EXAMPLE = TESTS.parent / "examples" / "tensor_parallel.py"
@@ -19,8 +22,11 @@ def run(*arguments):
     return main([*map(str, arguments), "--devices", "2"])
 
 
+DROP_INS = [name for name, operation in _cases.OPERATIONS.items() if operation.lax_function]
+
+
 def wrong_in_one_place(monkeypatch):
-    for name in ("psum", "pmax", "pmin", "all_gather", "psum_scatter", "all_to_all", "ppermute"):
+    for name in DROP_INS:
         right = getattr(jra, name)
 
         def wrong(*args, right=right, **kwargs):
@@ -64,7 +70,37 @@ def test_doctor_sees_a_wrong_result(monkeypatch, capsys):
     monkeypatch.setattr(_doctor, "_CHECKS", {"operations": _doctor._operations})
     wrong_in_one_place(monkeypatch)
     assert run("doctor") == 1
-    assert capsys.readouterr().out.count("wrong values") == 7
+    assert capsys.readouterr().out.count("wrong values") == len(DROP_INS)
+
+
+def test_doctor_checks_the_operations_with_graphs_in_a_child(monkeypatch):
+    monkeypatch.setenv("JAX_PLATFORMS", "cpu")
+    findings = list(_doctor._graphs_in_a_child(argparse.Namespace(devices=2, timeout=200)))
+    assert [finding.status for finding in findings] == ["ok"] * len(_cases.OPERATIONS)
+    assert all("on 2 ranks is right" in finding.detail for finding in findings)
+
+
+@pytest.mark.parametrize(
+    ("flags", "status"),
+    [
+        ("", "FAILED"),
+        ("--xla_gpu_enable_command_buffer=+WHILE", "FAILED"),
+        ("--xla_gpu_enable_command_buffer= --xla_gpu_autotune_level=0", "note"),
+        ("--xla_gpu_enable_command_buffer=''", "note"),
+    ],
+)
+def test_doctor_survives_graphs_that_crash(monkeypatch, flags, status):
+    crash = "import os; os.kill(os.getpid(), 9)"
+    monkeypatch.setattr(_doctor, "_GRAPHS_PROBE", [sys.executable, "-c", crash])
+    monkeypatch.setenv("XLA_FLAGS", flags)
+    [finding] = _doctor._graphs_in_a_child(argparse.Namespace(devices=2, timeout=60))
+    assert (finding.status, "status -9" in finding.detail) == (status, True)
+
+
+def test_soak_draws_no_group_that_is_too_large():
+    rng = random.Random(0)
+    cases = [_cases.Case.draw(rng, [2, 5], 10, 1024) for _ in range(200)]
+    assert {len(group) for case in cases for group in case.groups} == {2, 5}
 
 
 def test_soak_passes_and_sees_a_wrong_result(monkeypatch, capsys):
@@ -85,7 +121,7 @@ def test_bench_writes_a_table_json_and_a_plot(tmp_path, capsys):
         == 0
     )
     rows = json.loads(report.read_text())["results"]
-    assert len(rows) == capsys.readouterr().out.count("1 KiB") == 8
+    assert len(rows) == capsys.readouterr().out.count("1 KiB") == 9
     for row in rows:
         assert row["algorithm"] in jra.algorithms(row["op"])
         assert row["lax_on"] in ("XLA's threads", "XLA's kernel", "NCCL", "RCCL")

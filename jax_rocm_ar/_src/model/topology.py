@@ -68,6 +68,11 @@ def xla_overlaps_calls() -> bool:
     return bool(modes) and modes[-1].upper().startswith("CONCURRENT")
 
 
+def xla_has_graphs_off() -> bool:
+    flags = os.environ.get("XLA_FLAGS", "")
+    return re.findall(r"--xla_gpu_enable_command_buffer=['\"]?([\w+-]*)", flags)[-1:] == [""]
+
+
 @dataclasses.dataclass(frozen=True)
 class Topology:
     platform: str
