@@ -45,6 +45,12 @@ def toolchain():
 
 
 @pytest.fixture(scope="session")
+def amd_llvm_folder():
+    reason = "JRA_AMD_LLVM does not name the folder with AMD's LLVM; see docs/amd.md"
+    return Path(_needed(os.environ.get("JRA_AMD_LLVM"), reason))
+
+
+@pytest.fixture(scope="session")
 def cmake():
     path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
     cmake = _needed(shutil.which("cmake", path=path), "needs cmake 3.21")
@@ -59,12 +65,16 @@ def kernels(hip_extension, llvm_tools):
 
 
 @pytest.fixture(scope="session")
-def new_host(toolchain, hip_extension, kernels, request, tmp_path_factory):
+def stand_in_cache(request, tmp_path_factory):
     cache = getattr(request.config, "cache", None)
-    folder = cache.mkdir("stand_in") if cache else tmp_path_factory.mktemp("stand_in")
+    return cache.mkdir("stand_in") if cache else tmp_path_factory.mktemp("stand_in")
+
+
+@pytest.fixture(scope="session")
+def new_host(toolchain, hip_extension, kernels, stand_in_cache, tmp_path_factory):
     return functools.partial(
         Host,
-        library=build.compile_library(hip_extension, toolchain, folder),
+        library=build.compile_library(hip_extension, toolchain, stand_in_cache),
         listings=build.write_listings(kernels, tmp_path_factory.mktemp("listings")),
     )
 

@@ -15,6 +15,8 @@ SOURCES = Path(__file__).parents[2] / "xla_ffi"
 DEVICE = "platform/hip_device.h"
 WAIT = '  asm volatile("s_waitcnt vmcnt(0)" ::: "memory");\n'
 RELEASE = '  __builtin_amdgcn_fence(__ATOMIC_RELEASE, "");\n'
+WAVE_RELEASE = RELEASE.replace('""', '"workgroup"') + WAIT
+PUBLISH = "  FenceWrites();\n  StoreFlag(flag, value);"
 ACQUIRE = '  __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "");\n'
 OPAQUE_POINTER = 'asm("" : "+v"(pointer)); return pointer'
 START = "  Kernel::Run("
@@ -121,9 +123,9 @@ BREAKAGES = {
         [
             (
                 DEVICE,
-                "{ StoreFlag(flag, value); }",
-                "{ StoreFlag((uint32_t*)flag + 1, uint32_t(value >> 32));"
-                "StoreFlag((uint32_t*)flag, uint32_t(value)); }",
+                PUBLISH,
+                "FenceWrites(); StoreFlag((uint32_t*)flag + 1, uint32_t(value >> 32));"
+                "StoreFlag((uint32_t*)flag, uint32_t(value));",
             )
         ],
     ),
@@ -137,7 +139,7 @@ BREAKAGES = {
         "releases_before_bulk_headers",
         "has no",
         "Bulk",
-        [("protocol/rounds.h", "platform::ReleaseWrites();", "")],
+        [(DEVICE, PUBLISH, "StoreFlag(flag, value);")],
         rules.ARCHITECTURES,
     ),
     "a release at device scope": Breakage(
@@ -146,11 +148,20 @@ BREAKAGES = {
         "Bulk",
         [(DEVICE, RELEASE, RELEASE.replace('""', '"agent"'))],
     ),
-    "a release by one wave only": Breakage(
+    "a wait by one wave only": Breakage(
+        "releases_before_bulk_headers",
+        "has no wait before the barrier",
+        "Pull",  # In the all-gather, the compiler has a wait of its own there.
+        [(DEVICE, WAVE_RELEASE, f"if (ThreadIndex() == 0) {{ {WAVE_RELEASE} }}")],
+    ),
+    "one wave's write-back before the barrier": Breakage(
         "releases_before_bulk_headers",
         "has no",
         "Bulk",
-        [(DEVICE, RELEASE + WAIT, f"if (ThreadIndex() == 0) {{ {RELEASE}{WAIT} }}")],
+        [
+            (DEVICE, PUBLISH, "StoreFlag(flag, value);"),
+            (DEVICE, WAVE_RELEASE, f"{WAVE_RELEASE} if (ThreadIndex() == 0) {{ {RELEASE}{WAIT} }}"),
+        ],
     ),
     "no barrier after the release": Breakage(
         "releases_before_bulk_headers",
@@ -182,23 +193,26 @@ BREAKAGES = {
             )
         ],
     ),
-    "a put with no release": Breakage(
-        "releases_before_signals",
-        "no system-scope write-back",
-        "Put",
-        [(TRANSFER, PUT_RELEASE, "")],
+    "a put whose waves do not wait": Breakage(
+        "releases_before_signals", "has no wait", "Put", [(TRANSFER, PUT_RELEASE, "")]
     ),
-    "a put that only its last wave releases": Breakage(
+    "a put of which only the last wave waits": Breakage(
         "releases_before_signals",
-        "no system-scope write-back",
+        "has no wait",
         "Put",
         [(TRANSFER, PUT_RELEASE, f"if (leads) {PUT_RELEASE}")],
     ),
-    "a put that releases only for a signal": Breakage(
+    "a put whose waves wait only for a signal": Breakage(
         "releases_before_signals",
-        "no system-scope write-back",
+        "has no wait",
         "Put",
         [(TRANSFER, PUT_RELEASE, f"if (signals) {PUT_RELEASE}")],
+    ),
+    "a put that writes back only for a signal": Breakage(
+        "releases_before_signals",
+        "without a signal it has no",
+        "Put",
+        [(TRANSFER, "platform::FenceWrites()", "void()")],
     ),
     "a put with no barrier": Breakage(
         "releases_before_signals",
@@ -206,11 +220,11 @@ BREAKAGES = {
         "Put",
         [(TRANSFER, "platform::BlockBarrier();", "")],
     ),
-    "a put that releases only if it has data": Breakage(
+    "a signal with no write-back": Breakage(
         "releases_before_signals",
-        "a path to its signal has no",
+        "the flag",
         "Put",
-        [(TRANSFER, PUT_RELEASE, f"if (arguments.bytes) {PUT_RELEASE}")],
+        [(DEVICE, PUBLISH, "StoreFlag(flag, value);")],
     ),
     "a put that does not wait for the readers": Breakage(
         "polls_at_system_scope",

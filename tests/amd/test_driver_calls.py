@@ -50,7 +50,8 @@ UNSAFE = ("load_behind_a_waiting_kernel", "graphs", False)
 
 @pytest.fixture(scope="module")
 def outcomes(rocm_plugin, hip_extension, toolchain, tmp_path_factory):
-    library = libraries.build(hip_extension, toolchain, tmp_path_factory.mktemp("driver"))
+    folder = tmp_path_factory.mktemp("driver")
+    library = libraries.build(libraries.LOCKING_DRIVER, hip_extension, toolchain, folder)
     cases = [*SAFE, *LEFT_OUT, UNSAFE]
     result = python(
         *("-m", "amd.plugin.scenarios", library, 4),

@@ -62,6 +62,16 @@ def gather_axis_index(hip):
     return [member.address for member in topology.members.values()], list(topology.links.values())
 
 
+def streams_by_priority(hip):
+    assert start(hip) == []
+    lowest, usual = 1, 0
+    return hip.api.StandInCountStreams(lowest), hip.api.StandInCountStreams(usual)
+
+
+def test_our_streams_share_no_hardware_queue_with_those_of_xla(host):
+    assert host([[0, 1]]).run(streams_by_priority) == [(2, 0)]
+
+
 def test_renumbered_gpus_are_matched_by_address(host):
     four = host([[5, 2, 7, 0]])
     four.run(link_by_pcie, 5, 7)

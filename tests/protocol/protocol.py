@@ -31,8 +31,6 @@ class Rules:
     receive_before_send_ahead: bool = True
     erased_epochs: tuple[int, ...] = (LAST_EPOCH - 1, LAST_EPOCH)
     erasure_release: bool = True
-    # On CUDA the header's thread releases for the block. On AMD each thread does for itself.
-    cuda: bool = False
     # On the CPU each of a pair writes bulk data to the region that it read in the round before.
     trades_regions: bool = False
     # It then pulls from the other bank alone.
@@ -109,10 +107,8 @@ class Block:
             if self.rules.packet_header:
                 self._exchange_headers(name)
             return
-        if self.rules.bulk_release and not self.rules.cuda:
-            self._release_in_each_thread()
         self._barrier()
-        if self.rules.bulk_release and self.rules.cuda:
+        if self.rules.bulk_release:  # The header's thread releases for the block.
             self.code[self.threads[-1]].append(Release(self.threads))
         self._exchange_headers(name)
         self._barrier()

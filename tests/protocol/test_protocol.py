@@ -59,12 +59,9 @@ OVERLAPPING_GROUPS = [
 PULL_THEN_LEAVE = [Call(TRIO, "pulled", two_shot=True), SHORT_BULK, SHORT_BULK, PULLED]
 
 each_first_epoch = pytest.mark.parametrize("first_epoch", EPOCHS)
-each_vendor = pytest.mark.parametrize("cuda", [False, True], ids=["amd", "cuda"])
 
 
-@pytest.mark.parametrize(
-    "rules", [{}, {"cuda": True}, {"trades_regions": True}], ids=["amd", "cuda", "cpu"]
-)
+@pytest.mark.parametrize("rules", [{}, {"trades_regions": True}], ids=["gpu", "cpu"])
 @each_first_epoch
 def test_any_call_may_follow_any_other(first_epoch, rules):
     for first, second in itertools.product(KINDS, repeat=2):
@@ -104,10 +101,10 @@ def test_pulling_from_a_traded_region_overwrites_the_round_before():
         explore(calls, odd_epoch, trades_regions=True, pulls_beside_trades=False)
 
 
-def assert_needed(fault, calls, first_epoch=FIRST_EPOCH, cuda=False, **change):
-    explore(calls, first_epoch, cuda=cuda)
+def assert_needed(fault, calls, first_epoch=FIRST_EPOCH, **change):
+    explore(calls, first_epoch)
     with pytest.raises(fault):
-        explore(calls, first_epoch, cuda=cuda, **change)
+        explore(calls, first_epoch, **change)
 
 
 def test_with_one_bank_a_fast_rank_overwrites_unread_packets():
@@ -118,9 +115,8 @@ def test_without_headers_a_rank_that_only_sends_runs_ahead():
     assert_needed(Deadlock, [ONE_WAY_PACKETS] * 3, packet_header=False)
 
 
-@each_vendor
-def test_without_the_release_a_header_overtakes_its_bulk_data(cuda):
-    assert_needed(WrongValue, [SHORT_BULK], cuda=cuda, bulk_release=False)
+def test_without_the_release_a_header_overtakes_its_bulk_data():
+    assert_needed(WrongValue, [SHORT_BULK], bulk_release=False)
 
 
 def test_without_the_closing_barrier_a_header_frees_a_bank_that_is_being_read():

@@ -31,6 +31,8 @@ JRA_DEVICE const T& Reread(const T& argument) {
   return argument;
 }
 
+JRA_DEVICE uint32_t RecomputeUniform(uint32_t value) { return value; }
+
 JRA_DEVICE uint32_t Recompute(uint32_t value) {
   asm volatile("" : "+r"(value));
   return value;

@@ -14,6 +14,7 @@
 //   Reread, Recompute                      return their argument, but keep the compiler from
 //                                          holding what it derives from it in registers; Reread
 //                                          takes only parts of the kernel's arguments
+//   RecomputeUniform                       the same, for a value that all threads share
 //   ReleaseWrites, StorePublishingFlag     every writer calls the first and passes a barrier;
 //                                          then one thread calls the second
 //   LoadPublishingFlag, AcquireWrites      one thread polls with the first, then calls the

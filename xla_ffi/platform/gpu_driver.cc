@@ -137,7 +137,7 @@ void EnablePeerAccess(int device, int peer) {
 std::shared_ptr<void> CreateStream(int device) {
   OnDevice scope(device);
   GpuStream stream = nullptr;
-  JRA_GPU_CALL(StreamCreateWithFlags, &stream, JRA_GPU(StreamNonBlocking));
+  vendor::CreateStream(&stream);
   return {stream,
           [](GpuStream owned) { LogFailure(JRA_GPU(StreamDestroy)(owned), "destroy a stream"); }};
 }

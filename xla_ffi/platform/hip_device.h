@@ -36,6 +36,11 @@ JRA_DEVICE uint32_t Recompute(uint32_t value) {
   return value;
 }
 
+JRA_DEVICE uint32_t RecomputeUniform(uint32_t value) {
+  asm volatile("" : "+s"(value));
+  return value;
+}
+
 JRA_DEVICE uint32_t ThreadIndex() { return __builtin_amdgcn_workitem_id_x(); }
 // In a vector register, or its multiples would fill the scalar ones.
 JRA_DEVICE uint32_t ThreadCount() {
@@ -91,7 +96,7 @@ JRA_DEVICE void StoreData(std::byte* address, const T& value) {
   *Global(reinterpret_cast<Raw*>(address)) = BitCast<Raw>(value);
 }
 
-// The arena is uncached, so there is nothing to leave the cache to.
+// Peers do not cache the arena, so a hint would gain nothing.
 template <typename T>
 JRA_DEVICE T LoadOnce(const std::byte* address) {
   return LoadData<T>(address);
@@ -136,15 +141,25 @@ JRA_DEVICE void StorePackets(std::byte* address, PacketPair packets) {
   StoreFlag(first + kWaveSize, packets.second);
 }
 
-// A barrier does not wait for other waves' stores, so every wave releases. The wait is spelled out
-// because Clang 20 and 22 can drop the one that belongs after the write-back (LLVM issue 178316).
+// A barrier does not wait for other waves' stores, so each waits until its own have reached the L2
+// cache. One write-back after the barrier then covers the whole block.
 JRA_DEVICE void ReleaseWrites() {
+  __builtin_amdgcn_fence(__ATOMIC_RELEASE, "workgroup");
+  asm volatile("s_waitcnt vmcnt(0)" ::: "memory");
+}
+
+// The wait is spelled out because Clang 20 and 22 can drop the one that belongs after the
+// write-back (LLVM issue 178316).
+JRA_DEVICE void FenceWrites() {
   __builtin_amdgcn_fence(__ATOMIC_RELEASE, "");
   asm volatile("s_waitcnt vmcnt(0)" ::: "memory");
 }
 
-JRA_DEVICE void FenceWrites() { ReleaseWrites(); }
-JRA_DEVICE void StorePublishingFlag(uint64_t* flag, uint64_t value) { StoreFlag(flag, value); }
+JRA_DEVICE void StorePublishingFlag(uint64_t* flag, uint64_t value) {
+  FenceWrites();
+  StoreFlag(flag, value);
+}
+
 JRA_DEVICE uint64_t LoadPublishingFlag(const uint64_t* flag) { return LoadFlag(flag); }
 
 // The wait holds the barrier back until the invalidation has finished for the other waves too.

@@ -26,6 +26,7 @@ JRA_DEVICE const T& Reread(const T& argument) {
 }
 
 JRA_DEVICE uint32_t Recompute(uint32_t value) { return value; }
+JRA_DEVICE uint32_t RecomputeUniform(uint32_t value) { return value; }
 
 JRA_DEVICE uint32_t ThreadIndex() { return 0; }
 JRA_DEVICE uint32_t ThreadCount() { return 1; }

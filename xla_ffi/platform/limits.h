@@ -13,6 +13,13 @@ namespace jra::platform {
 
 inline constexpr uint32_t kMaxGpuBlocks = 64;
 
+// xGMI has a link for each pair of GPUs. Behind NVIDIA's switches, one peer can take all traffic.
+#if defined(JRA_PLATFORM_HIP)
+inline constexpr bool kHasLinkPerPeer = true;
+#else
+inline constexpr bool kHasLinkPerPeer = false;
+#endif
+
 #if defined(JRA_PLATFORM_HOST)
 inline constexpr bool kIsGpu = false;
 inline constexpr uint32_t kMaxBlocks = 1;

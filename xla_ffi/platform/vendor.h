@@ -55,6 +55,14 @@ inline void AllocatePinned(void** memory, size_t bytes) {
   if (on_device != *memory) throw std::runtime_error("the GPU sees pinned memory elsewhere");
 }
 
+// Streams of one priority share a few hardware queues. At XLA's priority, a reset or a copy of ours
+// could stand behind a kernel that waits.
+inline void CreateStream(hipStream_t* stream) {
+  int lowest = 0, highest = 0;
+  JRA_GPU_CALL(DeviceGetStreamPriorityRange, &lowest, &highest);
+  JRA_GPU_CALL(StreamCreateWithPriority, stream, hipStreamNonBlocking, lowest);
+}
+
 inline hipError_t FreePinned(void* memory) { return hipHostFree(memory); }
 
 inline std::string Name(int device) {
@@ -97,6 +105,10 @@ inline void AllocatePolled(void** memory, size_t bytes) { JRA_GPU_CALL(Malloc, m
 
 inline void AllocatePinned(void** memory, size_t bytes) {
   JRA_GPU_CALL(HostAlloc, memory, bytes, cudaHostAllocPortable | cudaHostAllocMapped);
+}
+
+inline void CreateStream(cudaStream_t* stream) {
+  JRA_GPU_CALL(StreamCreateWithFlags, stream, cudaStreamNonBlocking);
 }
 
 inline cudaError_t FreePinned(void* memory) { return cudaFreeHost(memory); }

@@ -41,7 +41,8 @@ struct AllPeers {
 
 struct OnePeer {
   uint32_t peer;  // or kNoPeer
-  JRA_DEVICE bool Has(uint32_t other) const { return other == peer; }
+  // AMD's LLVM would merge the tests into one index, and so move the arrays to scratch.
+  JRA_DEVICE bool Has(uint32_t other) const { return other == platform::RecomputeUniform(peer); }
 };
 
 // Unrolled, so that arrays that are indexed by peer stay in registers.

@@ -1,6 +1,7 @@
 """Checks every kernel of a HIP build. With tests/ on PYTHONPATH: python -m amd.machine_code"""
 
 import argparse
+import collections
 import sys
 from pathlib import Path
 
@@ -24,18 +25,21 @@ def main() -> int:
         kernels = read_kernels(binary, tools)
     except (OSError, ValueError) as error:
         sys.exit(str(error))
-    failed = 0
+    verdicts = collections.Counter()
     for kernel in kernels:
         found = rules.violations(kernel)
-        failed += bool(found)
+        verdict = "FAIL" if found.keys() - rules.SPEED_RULES else "note" if found else "ok"
+        verdicts[verdict] += 1
         print(
-            f"{'FAIL' if found else 'ok  '} {kernel.architecture} {kernel.name}: "
+            f"{verdict:4} {kernel.architecture} {kernel.name}: "
             f"{len(kernel.instructions)} instructions, {kernel.resources['vgpr_count']} VGPRs"
         )
         for rule, problems in found.items():
             print(*(f"       {rule}: {problem}" for problem in problems), sep="\n")
-    print(f"{len(kernels) - failed} of {len(kernels)} kernels pass {len(rules.RULES)} rules.")
-    return int(failed > 0)
+    print(f"{verdicts['ok']} of {len(kernels)} kernels pass {len(rules.RULES)} rules.")
+    if verdicts["note"]:
+        print(f"{verdicts['note']} break only rules of speed, and give right results.")
+    return int(verdicts["FAIL"] > 0)
 
 
 if __name__ == "__main__":

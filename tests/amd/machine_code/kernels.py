@@ -75,7 +75,7 @@ def _numbers(pattern: str, text: str) -> dict[str, int]:
     return {key: int(value) for key, value in re.findall(pattern, text, re.MULTILINE)}
 
 
-def _read_code_object(path: Path, architecture: str, tools: Path) -> Iterator[Kernel]:
+def read_code_object(path: Path, architecture: str, tools: Path) -> Iterator[Kernel]:
     objdump = (tools / "llvm-objdump", f"--mcpu={architecture}", path)
     _, *parts = _SYMBOL.split(_run(*objdump, "-d"))
     bodies = dict(zip(parts[::2], parts[1::2], strict=True))
@@ -109,7 +109,7 @@ def read_kernels(binary: Path, tools: Path) -> list[Kernel]:
         path = Path(folder, "code_object")
         for architecture, image in _code_objects(binary.read_bytes()):
             path.write_bytes(image)
-            kernels += _read_code_object(path, architecture, tools)
+            kernels += read_code_object(path, architecture, tools)
     if not kernels:
         raise ValueError(f"{binary} holds no AMD kernels. Build it without --offload-compress.")
     return kernels

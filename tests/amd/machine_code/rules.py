@@ -59,6 +59,10 @@ class Anatomy:
         return set(filter(self.has_system_scope, self.find(lambda i: i.opcode == opcode)))
 
     @functools.cached_property
+    def write_backs(self) -> set[int]:
+        return self.at_system_scope("buffer_wbl2")
+
+    @functools.cached_property
     def waits(self) -> dict[int, set[int]]:
         """Each wait's loop, by its read of the clock."""
         return {clock: self.flow.innermost_loop(clock) for clock in sorted(self.clocks)}
@@ -209,27 +213,39 @@ def waits_for_write_backs(code: Anatomy) -> Iterator[str]:
             yield f"{code[early]} does not wait for {code[write_back]}"
 
 
+def _releases_before(code: Anatomy, flags: set[int], too_far: set[int]) -> Iterator[str]:
+    """Every path to a flag ends with: a wait, a barrier, a write-back and another wait.
+
+    All waves come to the barrier, so the first wait is every wave's.
+    """
+    steps_backwards = {
+        "wait after the write-back": code.drains,
+        "system-scope write-back after the barrier": code.write_backs,
+        "barrier before the write-back": code.barriers,
+        "wait before the barrier": code.drains,
+    }
+    for flag in sorted(flags):
+        places = {flag}
+        for name, step in steps_backwards.items():
+            is_past_the_barrier = name == "wait before the barrier"
+            limits = too_far if is_past_the_barrier else too_far | code.barriers
+            places = code.flow.last_before(places, step | limits)
+            if places - step:
+                yield f"the flag {code[flag]} has no {name}"
+                break
+
+
 def releases_before_bulk_headers(code: Anatomy) -> Iterator[str]:
-    """Every path to a header has, after its last store: a write-back, a wait and a barrier."""
     if not code.is_bulk:
         return
-    steps = {
-        "barrier": code.barriers,
-        "wait before the barrier": code.drains,
-        "system-scope write-back before the wait": code.at_system_scope("buffer_wbl2"),
-    }
     if len(waits := code.header_waits - code.closing_waits) < code.hops:
         yield f"it waits for {len(waits)} headers, and needs {code.hops}"
-    too_far = (code.stores - code.headers) | {0}
     opening = code.beginning if code.has_opening_round else set()
-    before_data = code.flow.before(waits, avoiding=code.barriers)
-    for header in sorted((code.headers & before_data) - opening):
-        places = {header}
-        for name, step in steps.items():
-            places = code.flow.last_before(places, step | too_far)
-            if places - step:
-                yield f"the header {code[header]} has no {name}"
-                break
+    # Only the last store before a wait: an earlier one reports a fault, and vouches for nothing.
+    headers = code.flow.last_before(waits, code.headers | code.barriers) - code.barriers - opening
+    if len(headers) < (needed := code.hops - code.has_opening_round):
+        yield f"it sends {len(headers)} headers after its data, and needs {needed}"
+    yield from _releases_before(code, headers, (code.stores - code.headers) | {0})
 
 
 def _acquires_after(code: Anatomy, clocks: set[int]) -> Iterator[str]:
@@ -268,16 +284,14 @@ def releases_before_signals(code: Anatomy) -> Iterator[str]:
     """A put that sends no signal releases too, for the flag of a later kernel."""
     if code.kernel.name != "Put":
         return
-    steps = {
-        "system-scope write-back": code.at_system_scope("buffer_wbl2"),
-        "wait after the write-back": code.drains,
-        "barrier after the wait": code.barriers,
-    }
+    steps = {"wait after its data": code.drains, "barrier after the wait": code.barriers}
     if step := code.first_missing(code.data, steps, code.signals | code.barriers | code.ends):
         yield f"a path from its data to its signal or its end has no {step}"
-    # A signal alone vouches for earlier kernels.
-    if code.signals & code.flow.after([0], avoiding=steps["system-scope write-back"]):
-        yield "a path to its signal has no system-scope write-back"
+    yield from _releases_before(code, code.signals, code.data | {0})
+    barriers = code.flow.first_after(code.data, code.barriers)
+    write_backs = code.flow.first_after(barriers, code.write_backs)
+    if not code.ends & code.flow.after(write_backs, avoiding=code.signals):
+        yield "without a signal it has no system-scope write-back"
 
 
 def acquires_after_signals(code: Anatomy) -> Iterator[str]:
@@ -354,6 +368,8 @@ RULES = (
     has_no_spills,
     fits_a_compute_unit,
 )
+# A kernel that breaks these is slower, and still right.
+SPEED_RULES = {rule.__name__ for rule in (has_no_flat_access, has_no_scratch, has_no_spills)}
 
 
 def violations(kernel: Kernel) -> dict[str, list[str]]:

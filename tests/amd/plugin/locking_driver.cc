@@ -21,6 +21,11 @@
 #include <thread>
 #include <vector>
 
+#include "stand_in/mi300.h"
+#include "stand_in/results.h"
+
+using stand_in::Give;
+using stand_in::kMemoryBytes;
 using Kernels = std::vector<std::string>;
 
 struct ihipGraph {
@@ -41,7 +46,6 @@ namespace {
 
 using namespace std::chrono_literals;
 
-constexpr size_t kMemoryBytes = size_t{1} << 30;
 constexpr auto kLag = 3ms;
 constexpr int kQueuedCollectives = 150;
 
@@ -69,12 +73,6 @@ struct Driver {
 // Never destroyed: XLA calls HIP while the process exits.
 Driver& driver = *new Driver;
 thread_local int current = 0;
-
-template <typename T, typename Value>
-hipError_t Give(T* to, Value value) {
-  if (to) *to = static_cast<T>(value);
-  return hipSuccess;
-}
 
 template <typename T>
 hipError_t GiveHandle(T** to) {
@@ -201,32 +199,10 @@ hipError_t hipExtGetLinkTypeAndHopCount(int, int, uint32_t* type, uint32_t* hops
   return Give(type, kXgmi);
 }
 
-hipError_t hipGetDeviceProperties(hipDeviceProp_t* properties, int) {
-  hipDeviceProp_t& mi300 = *properties = {};
-  std::strcpy(mi300.gcnArchName, "gfx942:sramecc+:xnack-");
-  mi300.totalGlobalMem = kMemoryBytes;
-  mi300.sharedMemPerBlock = mi300.regsPerBlock = 64 << 10;
-  mi300.warpSize = 64;
-  mi300.multiProcessorCount = 304;
-  mi300.maxThreadsPerBlock = 1024;
-  mi300.maxThreadsPerMultiProcessor = 2048;
-  std::ranges::fill(mi300.maxThreadsDim, 1024);
-  std::ranges::fill(mi300.maxGridSize, 1 << 16);
-  mi300.clockRate = mi300.memoryClockRate = 2'000'000;
-  mi300.memoryBusWidth = 8192;
-  mi300.l2CacheSize = 4 << 20;
-  return hipSuccess;
-}
+hipError_t hipGetDeviceProperties(hipDeviceProp_t* to, int) { return Give(to, stand_in::Mi300()); }
 
-hipError_t hipDeviceGetAttribute(int* value, hipDeviceAttribute_t attribute, int device) {
-  hipDeviceProp_t mi300;
-  static_cast<void>(hipGetDeviceProperties(&mi300, device));
-  const std::map<hipDeviceAttribute_t, int> known = {
-      {hipDeviceAttributeWarpSize, mi300.warpSize},
-      {hipDeviceAttributeMultiprocessorCount, mi300.multiProcessorCount},
-      {hipDeviceAttributeMaxThreadsPerBlock, mi300.maxThreadsPerBlock},
-      {hipDeviceAttributeMaxThreadsPerMultiProcessor, mi300.maxThreadsPerMultiProcessor}};
-  return Give(value, known.contains(attribute) ? known.at(attribute) : 64 << 10);
+hipError_t hipDeviceGetAttribute(int* value, hipDeviceAttribute_t attribute, int) {
+  return Give(value, stand_in::Mi300Attribute(attribute));
 }
 
 // Memory, which is the host's.

@@ -72,6 +72,8 @@ void BlockMemory::Store(int wave, uint64_t address, interpreter::Bytes data, boo
     std::memcpy(Pointer(address), data.data(), data.size());
     return;
   }
+  const bool is_remote = allocation->owner != gpu_ && allocation->owner != kHost;
+  if (is_remote && data.size() > sizeof(uint64_t)) first_targets_.emplace(wave, allocation->owner);
   if (machine_.dropping_writes.contains({gpu_, allocation->owner})) return;
   LandOverlapping(address, data.size());
   while (true) {
@@ -92,11 +94,15 @@ uint32_t BlockMemory::Swap(uint64_t address, uint32_t value) {
 void BlockMemory::WriteBack(int wave) {
   for (auto next = pending_.lower_bound({kHeldBack, 0}); next != pending_.end();) {
     const auto store = next++;
-    if (store->second.wave == wave) Enqueue(Soon(), std::move(pending_.extract(store).mapped()));
+    const int writer = store->second.wave;
+    if (writer != wave && store->first.second >= awaited_[writer]) continue;
+    store->second.wave = wave;  // which must now wait for it
+    Enqueue(Soon(), std::move(pending_.extract(store).mapped()));
   }
 }
 
 void BlockMemory::AwaitStores(int wave) {
+  awaited_[wave] = stores_;
   auto store = pending_.begin();
   while (store != pending_.end() && store->first.first != kHeldBack) {
     store = store->second.wave == wave ? Land(store) : std::next(store);

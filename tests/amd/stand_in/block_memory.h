@@ -1,8 +1,9 @@
 // Shared memory as one block sees it: weakly ordered, so that a missing fence gives wrong results.
 //
 // A store lands some time after it was issued, and out of order. One below system scope may stay
-// behind until its own wave writes back. A load below system scope keeps returning what it first
-// saw, until an invalidation. XLA's buffers, which no peer touches, are plain memory.
+// behind until a write-back: by its own wave, or by another after its own has waited for it. A load
+// below system scope keeps returning what it first saw, until an invalidation. XLA's buffers, which
+// no peer touches, are plain memory.
 #pragma once
 
 #include <random>
@@ -26,6 +27,9 @@ class BlockMemory final : public interpreter::Memory {
   void AwaitStores(int wave) override;
   void Invalidate() override { cache_.clear(); }
   uint64_t Clock() override;
+
+  // By wave: the peer to which it sent its first data.
+  const std::map<int, int>& first_targets() const { return first_targets_; }
 
   // Lands the stores that are due.
   void AdvanceTo(uint64_t now);
@@ -57,6 +61,8 @@ class BlockMemory final : public interpreter::Memory {
   Random& random_;
   uint64_t now_ = 0;
   uint64_t stores_ = 0;
+  std::map<int, uint64_t> awaited_;  // by wave: the stores with lower numbers have reached L2
+  std::map<int, int> first_targets_;
   Queue pending_;
   // These two are by address and size.
   std::map<std::pair<uint64_t, size_t>, Queue::iterator> pending_at_;

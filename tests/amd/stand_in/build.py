@@ -12,9 +12,17 @@ from amd.machine_code.kernels import Kernel
 _SOURCES = Path(__file__).parent.parent
 
 
-def compile_library(extension: Path, toolchain: Path, folder: Path) -> Path:
-    """It gets the name and symbol version that the extension asks for, and so takes HIP's place."""
-    soname = re.findall(rb"libamdhip64\.so\.\d+", extension.read_bytes())[0].decode()
+def _compile(*arguments: str | Path, result: Path, source: str = "") -> Path:
+    """Parallel test workers share the folder, so a result appears whole or not at all."""
+    if not result.exists():
+        unfinished = result.with_suffix(f".{os.getpid()}")
+        command = [os.environ.get("CXX", "c++"), *arguments, "-o", unfinished]
+        subprocess.run(command, input=source, text=True, check=True, timeout=200)
+        unfinished.replace(result)
+    return result
+
+
+def compile_object(toolchain: Path, folder: Path) -> Path:
     files = sorted(
         path
         for part in ("interpreter", "stand_in")
@@ -22,25 +30,39 @@ def compile_library(extension: Path, toolchain: Path, folder: Path) -> Path:
         if path.suffix in (".h", ".cc")
     )
     digest = hashlib.sha256(b"".join(map(Path.read_bytes, [Path(__file__), *files]))).hexdigest()
-    library = folder / f"{digest[:16]}-{soname}"
-    if library.exists():
-        return library
-    unfinished = library.with_suffix(f".{os.getpid()}")
-    unfinished.write_text("hip_4.2 { global: hip*; __hip*; StandIn*; local: *; };")
-    subprocess.run(
-        [
-            *(os.environ.get("CXX", "c++"), "-x", "c++", "-", "-std=c++20", "-O2", "-Wall"),
-            *("-ffp-contract=off", "-fPIC", "-shared", "-D__HIP_PLATFORM_AMD__"),
-            *("-I", _SOURCES, "-isystem", toolchain / "include", "-o", f"{unfinished}.so"),
-            f"-Wl,-soname,{soname},--version-script,{unfinished}",
-        ],
-        input="".join(f'#include "{path}"\n' for path in files if path.suffix == ".cc"),
-        text=True,
-        check=True,
-        timeout=200,
+    return _compile(
+        *("-x", "c++", "-", "-c", "-std=c++20", "-O2", "-Wall", "-ffp-contract=off", "-fPIC"),
+        *("-D__HIP_PLATFORM_AMD__", "-I", _SOURCES, "-isystem", toolchain / "include"),
+        source="".join(f'#include "{path}"\n' for path in files if path.suffix == ".cc"),
+        result=folder / f"{digest[:16]}.o",
     )
-    unfinished.unlink()
-    return Path(f"{unfinished}.so").replace(library)
+
+
+def imports_of(binary: Path, pattern: re.Pattern[str]) -> dict[str, str]:
+    """The version, if any, in which it asks for each symbol that has the pattern in its name."""
+    table = subprocess.check_output(["nm", "--dynamic", binary], text=True, timeout=200)
+    symbols = re.findall(r" U ([^@\s]+)@?(\S*)", table)
+    return {name: version for name, version in symbols if pattern.search(name)}
+
+
+def version_script(versions: dict[str, str]) -> str:
+    return "".join(
+        f"{version} {{ {' '.join(f'{name};' for name in versions if versions[name] == version)} }};"
+        for version in sorted(set(versions.values()) - {""})
+    )
+
+
+def compile_library(extension: Path, toolchain: Path, folder: Path) -> Path:
+    """With the name and symbol versions that the extension asks for, it takes the place of HIP."""
+    soname = re.findall(rb"libamdhip64\.so\.\d+", extension.read_bytes())[0].decode()
+    code = compile_object(toolchain, folder)
+    script = folder / f"versions.{os.getpid()}"
+    script.write_text(version_script(imports_of(extension, re.compile("hip"))))
+    options = f"-Wl,-soname,{soname},--version-script,{script}"
+    stamp = hashlib.sha256(script.read_bytes()).hexdigest()[:8]
+    library = _compile("-shared", code, options, result=folder / f"{code.stem}-{stamp}-{soname}")
+    script.unlink()
+    return library
 
 
 def write_listings(kernels: Iterable[Kernel], folder: Path) -> Path:

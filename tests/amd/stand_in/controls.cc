@@ -1,4 +1,6 @@
 // How a test sets the stand-in up, injects faults and reads what happened. library.py calls these.
+#include <algorithm>
+
 #include "stand_in/process.h"
 
 using namespace stand_in;
@@ -57,6 +59,17 @@ void StandInSeed(int seed, int devices, int launches) {
   });
 }
 
+int StandInCountStreams(int priority) {
+  return Locked([&](Process& process) {
+    const auto has_it = [&](const auto& entry) { return entry.second->priority == priority; };
+    return std::ranges::count_if(process.streams, has_it);
+  });
+}
+
+int StandInFewestFirstTargets() {
+  return Locked([](Process& process) { return process.scheduler.fewest_first_targets(); });
+}
+
 uint64_t StandInTrace() {
   return Locked([](Process& process) { return process.scheduler.trace(); });
 }
@@ -84,7 +97,8 @@ const char* StandInMappings() {
   return text.c_str();
 }
 
-// Returns the launches and violations since the last call, with a form feed after each.
+// Returns the launches, graph launches and violations since the last call, with a form feed after
+// each.
 const char* StandInTakeLog() {
   static thread_local std::string text;
   text.clear();

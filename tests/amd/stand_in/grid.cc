@@ -36,6 +36,12 @@ void Grid::Schedule(int index, uint64_t now) {
   turns_.emplace(now + 1 + random_() % (4 * runner.slowness) + stall + backoff, index);
 }
 
+int Grid::CountFirstTargets() const {
+  std::set<int> peers;
+  for (const auto& [wave, peer] : blocks_.front().memory.first_targets()) peers.insert(peer);
+  return peers.size();
+}
+
 bool Grid::TakeTurn() {
   const auto [now, index] = turns_.top();
   turns_.pop();

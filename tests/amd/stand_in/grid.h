@@ -25,6 +25,8 @@ class Grid {
   bool done() const { return turns_.empty(); }
   // In the scheduler's time, which has nothing to do with the clock that kernels read.
   uint64_t next_turn() const { return turns_.top().first; }
+  // How many peers the waves of the first block began their data with.
+  int CountFirstTargets() const;
   // Runs one wave up to its next event. False if that wave seems to be polling.
   bool TakeTurn();
 

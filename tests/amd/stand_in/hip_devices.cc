@@ -1,6 +1,7 @@
 // HIP's calls for devices, their links and errors.
 #include <cstdio>
 
+#include "stand_in/mi300.h"
 #include "stand_in/process.h"
 
 using namespace stand_in;
@@ -62,9 +63,7 @@ hipError_t hipDeviceGetAttribute(int* value, hipDeviceAttribute_t attribute, int
     const std::map<hipDeviceAttribute_t, int> known = {
         {hipDeviceAttributeMultiprocessorCount, process.machine.compute_units},
         {hipDeviceAttributeWallClockRate, kClockKilohertz}};
-    Require(known.contains(attribute), hipErrorInvalidValue, "the stand-in lacks that attribute");
-    *value = known.at(attribute);
-    return hipSuccess;
+    return Give(value, known.contains(attribute) ? known.at(attribute) : Mi300Attribute(attribute));
   });
 }
 

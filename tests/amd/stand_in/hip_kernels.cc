@@ -34,20 +34,31 @@ Stream& Process::StreamOf(hipStream_t handle) {
   return *streams[handle];
 }
 
-hipError_t Process::Finish(Stream& stream) {
-  Require(&stream != capturing, hipErrorStreamCaptureUnsupported, "that stream is capturing");
+void Process::Submit(Stream& stream, Work work) {
+  if (stream.capture) return stream.capture->nodes.push_back({std::move(work)});
+  if (const auto* launch = std::get_if<Launch>(&work)) {
+    log.push_back("launch " + launch->symbol + " " + std::to_string(stream.gpu) + " " +
+                  std::to_string(launch->blocks) + " " + std::to_string(launch->threads));
+  }
+  scheduler.Submit(stream, std::move(work));
+}
+
+void Process::Progress() {
   try {
-    while (!stream.idle()) {
-      if (scheduler.Step()) continue;
-      mutex.unlock();
-      std::this_thread::sleep_for(std::chrono::microseconds(500));
-      mutex.lock();
-    }
+    if (scheduler.Step()) return;
   } catch (const std::exception& fault) {
     log.push_back(std::string("violation ") + fault.what());
     kernel_fault = hipErrorIllegalAddress;
-    scheduler.Abandon();
+    return scheduler.Abandon();
   }
+  mutex.unlock();
+  std::this_thread::sleep_for(kPause);
+  mutex.lock();
+}
+
+hipError_t Process::Finish(Stream& stream) {
+  Require(!stream.capture, hipErrorStreamCaptureUnsupported, "that stream is capturing");
+  while (!stream.idle()) Progress();
   return kernel_fault;
 }
 
@@ -68,9 +79,17 @@ hipError_t __hipPopCallConfiguration(dim3*, dim3*, size_t*, hipStream_t*) {
   return hipErrorNotSupported;  // Only launches with <<<...>>> use it.
 }
 
-hipError_t hipStreamCreateWithFlags(hipStream_t* handle, unsigned) {
+hipError_t hipDeviceGetStreamPriorityRange(int* lowest, int* highest) {
+  return Give(lowest, kLowestPriority) ?: Give(highest, -1);
+}
+
+hipError_t hipStreamCreateWithFlags(hipStream_t* handle, unsigned flags) {
+  return hipStreamCreateWithPriority(handle, flags, 0);
+}
+
+hipError_t hipStreamCreateWithPriority(hipStream_t* handle, unsigned, int priority) {
   return Call(__func__, [&](Process& process) {
-    auto stream = std::make_unique<Stream>(process.CurrentGpu());
+    auto stream = std::make_unique<Stream>(process.CurrentGpu(), priority);
     *handle = reinterpret_cast<hipStream_t>(stream.get());
     process.streams[*handle] = std::move(stream);
     return hipSuccess;
@@ -89,33 +108,10 @@ hipError_t hipStreamSynchronize(hipStream_t handle) {
   return Call(__func__, [&](Process& process) { return process.Finish(process.StreamOf(handle)); });
 }
 
-// Nothing is recorded. A capture here only forbids what it forbids in HIP's global mode.
-hipError_t hipStreamBeginCapture(hipStream_t handle, hipStreamCaptureMode) {
+hipError_t hipStreamQuery(hipStream_t handle) {
   return Call(__func__, [&](Process& process) {
-    process.capturing = &process.StreamOf(handle);
-    return hipSuccess;
+    return process.StreamOf(handle).idle() ? hipSuccess : hipErrorNotReady;
   });
-}
-
-hipError_t hipStreamEndCapture(hipStream_t, hipGraph_t*) {
-  return Call(__func__, [&](Process& process) {
-    process.capturing = nullptr;
-    return hipSuccess;
-  });
-}
-
-hipError_t hipStreamIsCapturing(hipStream_t handle, hipStreamCaptureStatus* status) {
-  return Call(__func__, [&](Process& process) {
-    const bool is_capturing = &process.StreamOf(handle) == process.capturing;
-    *status = is_capturing ? hipStreamCaptureStatusActive : hipStreamCaptureStatusNone;
-    return hipSuccess;
-  });
-}
-
-// Only the handlers for streams call these two, and they do not run over this stand-in.
-hipError_t hipStreamQuery(hipStream_t) { return hipErrorNotSupported; }
-hipError_t hipThreadExchangeStreamCaptureMode(hipStreamCaptureMode*) {
-  return hipErrorNotSupported;
 }
 
 // As in HIP, this loads the kernel's whole module, on the current device alone.
@@ -147,10 +143,8 @@ hipError_t hipLaunchKernel(const void* entry, dim3 grid, dim3 block, void** argu
             "not all blocks are sure to be resident");
     if (process.kernel_fault != hipSuccess) return process.kernel_fault;
 
-    process.log.push_back("launch " + function.symbol + " " + std::to_string(stream.gpu) + " " +
-                          std::to_string(grid.x) + " " + std::to_string(block.x));
-    process.scheduler.Submit(stream, {function.symbol, &program, grid.x, block.x,
-                                      program.PackArguments(arguments, grid.x, block.x)});
+    process.Submit(stream, Launch{function.symbol, &program, grid.x, block.x,
+                                  program.PackArguments(arguments, grid.x, block.x)});
     return hipSuccess;
   });
 }

@@ -30,14 +30,20 @@ class Host:
         architecture: str = "gfx942",
         compute_units: int = 2,
         kfd_topology: Path | None = None,
+        platform: str = "cpu",
     ) -> None:
-        """`visible` has, for each process, the GPUs that it sees as device 0, 1 and so on."""
+        """`visible` has, for each process, the GPUs that it sees as device 0, 1 and so on.
+
+        The platform "rocm" needs JAX's plugin, and a library that was linked for it.
+        """
         environment = {
             **os.environ,
             "PYTHONPATH": os.pathsep.join(filter(None, [str(_TESTS), os.getenv("PYTHONPATH")])),
-            "JAX_PLATFORMS": "cpu",
+            "JAX_PLATFORMS": platform,
             "JAX_ROCM_AR_KFD_TOPOLOGY": str(kfd_topology or listings / "absent"),
         }
+        if platform == "rocm":
+            environment["LD_LIBRARY_PATH"] = str(library.parent)
         settings = dict(
             library=library,
             listings=listings,

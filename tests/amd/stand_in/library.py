@@ -1,4 +1,4 @@
-"""The stand-in inside a worker process, with the HIP extension behind JAX's CPU devices."""
+"""The stand-in inside a worker process, with the HIP extension behind JAX's CPU or ROCm devices."""
 
 import contextlib
 import ctypes
@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import jax
 import numpy as np
+from jax._src import hardware_utils
 
 from amd.machine_code.kernels import readable_name
 from jax_rocm_ar._src.runtime import native
@@ -52,8 +53,13 @@ class StandIn:
         for gpu in gpus:
             self.api.StandInShowGpu(gpu)
         self.gpus = gpus
-        self._log: dict[str, list[str]] = {"launch": [], "violation": []}
+        self._log: dict[str, list[str]] = {"launch": [], "graph": [], "violation": []}
+        if jax.config.jax_platforms == "rocm":
+            hardware_utils.num_available_amd_gpus = lambda stop_at=None: 1  # It would read sysfs.
+        else:
+            self._serve_cpu_devices()
 
+    def _serve_cpu_devices(self) -> None:
         # The CPU's own targets are taken, and a target cannot be registered again.
         backend = dataclasses.replace(native._import("hip"), target_prefix="jax_rocm_ar_hip_")
         assert backend.module, backend.problem
@@ -79,6 +85,10 @@ class StandIn:
     def take_launches(self) -> list[Launch]:
         rows = map(str.split, self._take("launch"))
         return [Launch(readable_name(symbol), *map(int, numbers)) for symbol, *numbers in rows]
+
+    def take_graph_launches(self) -> list[int]:
+        """The GPU of each."""
+        return list(map(int, self._take("graph")))
 
     def take_violations(self) -> list[str]:
         return self._take("violation")

@@ -3,11 +3,21 @@
 
 #include <hip/hip_runtime_api.h>
 
+#include <chrono>
+#include <cstring>
 #include <mutex>
 
+#include "stand_in/results.h"
 #include "stand_in/scheduler.h"
 
+struct ihipGraph {
+  std::vector<std::vector<stand_in::Work>> nodes;
+};
+
 namespace stand_in {
+
+inline constexpr std::chrono::microseconds kPause(500);
+inline constexpr int kLowestPriority = 1;
 
 // A call that HIP's documentation forbids. It fails, and the test hears of it.
 struct Misuse {
@@ -41,11 +51,15 @@ struct Process {
   int CurrentGpu() const { return GpuOf(current_device); }
 
   void RequireNoCapture() const {
-    Require(!capturing, hipErrorStreamCaptureUnsupported, "not allowed during a capture");
+    Require(global_captures == 0, hipErrorStreamCaptureUnsupported, "not allowed during a capture");
   }
 
   // The null stream is the current device's.
   Stream& StreamOf(hipStream_t handle);
+  // To the scheduler, or to the graph that the stream is capturing.
+  void Submit(Stream& stream, Work work);
+  // Takes one turn of the scheduler, or lets go of the mutex for a moment.
+  void Progress();
   // Runs the scheduler until the stream is idle.
   hipError_t Finish(Stream& stream);
 
@@ -57,7 +71,7 @@ struct Process {
   Scheduler scheduler{machine};
   std::map<hipStream_t, std::unique_ptr<Stream>> streams;
   std::map<int, Stream> null_streams;
-  const Stream* capturing = nullptr;
+  int global_captures = 0;
   std::map<const void*, Function> functions;
   std::set<std::pair<const void*, int>> loaded;  // module, gpu
   std::set<std::pair<int, int>> opened;          // the exporter's pid, and the allocation's number
@@ -66,6 +80,15 @@ struct Process {
   std::map<std::pair<std::string, int>, hipError_t> injected;  // by call and gpu
   std::vector<std::string> log;
 };
+
+inline HostWork Copying(void* to, const void* from, size_t bytes) {
+  return [=] {
+    std::memmove(to, from, bytes);
+    return true;
+  };
+}
+
+hipError_t RefuseKernelOfXla(const char* call, const void* function);
 
 template <typename Body>
 hipError_t Call(const std::string& name, Body body) {

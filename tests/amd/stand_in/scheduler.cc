@@ -16,26 +16,28 @@ void Scheduler::Seed(uint64_t seed, std::map<int, int> launches_by_gpu) {
   launches_to_come_ = std::move(launches_by_gpu);
   started_.clear();
   now_ = trace_ = 0;
+  fewest_first_targets_ = INT_MAX;
 }
 
-void Scheduler::Submit(Stream& stream, Launch launch) {
-  --launches_to_come_[stream.gpu];
-  stream.queued.push_back(std::move(launch));
-  if (stream.running) return;
-  busy_.push_back(&stream);
-  StartNext(stream);
+void Scheduler::Submit(Stream& stream, Work work) {
+  launches_to_come_[stream.gpu] -= std::holds_alternative<Launch>(work);
+  const bool was_idle = stream.idle();
+  stream.queued.push_back(std::move(work));
+  if (was_idle) StartNext(stream);
 }
 
 void Scheduler::StartNext(Stream& stream) {
-  if (stream.queued.empty()) {
-    stream.running.reset();
-    std::erase(busy_, &stream);
-    return;
+  stream.running.reset();
+  std::erase(busy_, &stream);
+  for (; !stream.running && !stream.queued.empty(); stream.queued.pop_front()) {
+    if (auto* launch = std::get_if<Launch>(&stream.queued.front())) {
+      const uint64_t seed = Mix(Mix(Mix(1, seed_), stream.gpu), ++started_[stream.gpu]);
+      stream.running = std::make_unique<Grid>(machine_, stream.gpu, std::move(*launch), seed, now_);
+      busy_.push_back(&stream);
+    } else if (!std::get<HostWork>(stream.queued.front())()) {
+      return blocked_.push_back(&stream);
+    }
   }
-  const uint64_t seed = Mix(Mix(Mix(1, seed_), stream.gpu), ++started_[stream.gpu]);
-  stream.running =
-      std::make_unique<Grid>(machine_, stream.gpu, std::move(stream.queued.front()), seed, now_);
-  stream.queued.pop_front();
 }
 
 bool Scheduler::AwaitsLaunch() const {
@@ -45,6 +47,7 @@ bool Scheduler::AwaitsLaunch() const {
 }
 
 bool Scheduler::Step() {
+  for (Stream* stream : std::exchange(blocked_, {})) StartNext(*stream);
   if (busy_.empty() || AwaitsLaunch()) return false;
   Stream& stream = *std::ranges::min(busy_, {}, [](const Stream* candidate) {
     return std::pair(candidate->running->next_turn(), candidate->gpu);
@@ -52,14 +55,18 @@ bool Scheduler::Step() {
   now_ = stream.running->next_turn();
   trace_ = Mix(Mix(trace_, now_), stream.gpu);
   idle_turns_ = stream.running->TakeTurn() ? 0 : idle_turns_ + 1;
-  if (stream.running->done()) StartNext(stream);
+  if (stream.running->done()) {
+    const int targets = stream.running->CountFirstTargets();
+    if (targets > 0) fewest_first_targets_ = std::min(fewest_first_targets_, targets);
+    StartNext(stream);
+  }
   return idle_turns_ % kIdleTurnsBeforeAPause != kIdleTurnsBeforeAPause - 1;
 }
 
 void Scheduler::Abandon() {
   for (Stream* stream : std::exchange(busy_, {})) {
-    stream->queued.clear();
-    stream->running.reset();
+    std::erase_if(stream->queued, [](const Work& w) { return std::holds_alternative<Launch>(w); });
+    StartNext(*stream);
   }
 }
 

@@ -11,10 +11,6 @@ namespace jra {
 
 inline constexpr uint32_t kWaves = platform::kMaxThreads / platform::kWaveSize;
 
-JRA_DEVICE uint32_t WaveIndex() {
-  return platform::Uniform(platform::ThreadIndex() / platform::kWaveSize);
-}
-
 // Over the whole wave.
 JRA_DEVICE float SumOfSquares(const Values& values) {
   constexpr uint32_t kChains = platform::kIsGpu ? 2 : 8;

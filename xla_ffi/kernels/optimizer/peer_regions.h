@@ -6,6 +6,10 @@
 
 namespace jra {
 
+JRA_DEVICE uint32_t WaveIndex() {
+  return platform::Uniform(platform::ThreadIndex() / platform::kWaveSize);
+}
+
 class PeerRegions {
  public:
   // For the current round, or with `ahead` for the next.
@@ -24,12 +28,18 @@ class PeerRegions {
     return Bulk::From(channels_.group(), peer, banks_ >> peer, 0);
   }
 
-  // Calls `visit(peer, its rank)`. Each rank starts with the one after it, to load all links alike.
+  // Calls `visit(peer, its rank)`. Ranks start with different peers, to load them alike. With a
+  // link for each peer so do a block's waves, or they would all queue for one link at a time.
   template <typename Visit>
   JRA_DEVICE void ForEachPeer(Visit visit) const {
     const uint32_t peers = channels_.group().size - 1, own = channels_.group().rank;
+    uint32_t first = own;
+    if constexpr (platform::kHasLinkPerPeer) {
+      JRA_NO_UNROLL
+      for (first += WaveIndex(); first > peers;) first -= platform::RecomputeUniform(peers);
+    }
     JRA_NO_UNROLL
-    for (uint32_t turn = own; turn < own + peers; ++turn) {
+    for (uint32_t turn = first; turn < first + peers; ++turn) {
       const uint32_t peer = turn < peers ? turn : turn - peers;
       visit(peer, peer + (peer >= own));
     }

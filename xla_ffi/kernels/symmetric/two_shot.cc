@@ -44,18 +44,21 @@ struct TwoShotBulkSum {
   static JRA_DEVICE void ReadOtherSlices(const Reader& reader, uint32_t first, uint32_t count,
                                          uint32_t half) {
     const uint32_t own = reader.arguments().group.rank;
+    // Kept across the loop, the answers for all ranks would not fit into AMD's scalar registers.
+    const auto is_peer = [&](uint32_t rank)
+                             JRA_LAMBDA { return rank != platform::RecomputeUniform(own); };
     const auto output = reader.Output();
     reader.ForEachColumn(
         count,
         [&](uint32_t index, auto& column) JRA_LAMBDA {
           reader.ForEachRank([&](uint32_t rank) JRA_LAMBDA {
             const std::byte* sum = reader.PoolOf(rank) + (half + index * Word::kBytes);
-            if (rank != own) column.words[rank] = platform::LoadData<Word>(sum);
+            if (is_peer(rank)) column.words[rank] = platform::LoadData<Word>(sum);
           });
         },
         [&](uint32_t index, const auto& column) JRA_LAMBDA {
           reader.ForEachRank([&](uint32_t rank) JRA_LAMBDA {
-            if (rank != own) output.Store(rank, first + index, column[rank]);
+            if (is_peer(rank)) output.Store(rank, first + index, column[rank]);
           });
         });
   }

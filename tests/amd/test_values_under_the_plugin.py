@@ -1,0 +1,120 @@
+"""JAX's real ROCm plugin calls the unchanged extension, whose kernels run in the interpreter.
+
+The stand-in cannot run XLA's own kernels, so these programs hold nothing but collectives.
+"""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+from support import Ranks, assert_on_every_rank, local, small_integers
+
+import jax_rocm_ar as jra
+from amd.plugin import libraries
+from amd.stand_in import build
+
+pytestmark = [pytest.mark.timeout(600), pytest.mark.plugin]
+
+MODES = {
+    "graphs": {"xla_gpu_graph_min_graph_size": 1},
+    "no_graphs": {"xla_gpu_enable_command_buffer": ""},
+}
+SET_UPS = {
+    "2_devices": [[0, 1]],
+    "4_devices": [[0, 1, 2, 3]],
+    "2_processes_of_1": [[0], [1]],
+    "2_processes_of_2": [[0, 1], [2, 3]],
+}
+RUNS = 4  # XLA records in the second. The results stay alive, so it must patch the later ones.
+
+
+def results_of(hip, program, mode, rows_of, kernels):
+    """Each run's rows and result. Asserts that every run launches `kernels` on every GPU."""
+    assert jax.devices() == jax.devices("rocm")
+    jra.init(timeout=100)
+    ranks = Ranks(jax.devices())
+    jitted = jax.jit(program(ranks), compiler_options=MODES[mode])
+    hip.take_launches()
+    hip.take_graph_launches()
+    runs = []
+    for run in range(RUNS):
+        rows = rows_of(ranks.count, run)
+        arrays = ranks.put(rows)
+        runs.append((rows, arrays, jax.block_until_ready(jitted(*arrays))))
+        launches = hip.take_launches()
+        for gpu in hip.gpus:
+            names = [each.kernel.split()[0] for each in launches if each.gpu == gpu]
+            assert sorted(names) == kernels, launches
+    jra.check()
+    assert set(hip.take_graph_launches()) == set(hip.gpus if mode == "graphs" else [])
+    return [(rows, result) for rows, _, result in runs]
+
+
+def one_row(count, run):
+    return (small_integers((count, 384)) + run,)
+
+
+def psum(hip, mode):
+    def program(ranks):
+        return ranks.map(lambda x: jra.psum(x, "x"))
+
+    for (x,), result in results_of(hip, program, mode, one_row, ["OneShotAllReduce"]):
+        assert_on_every_rank(result, x.sum(0))
+
+
+def all_gather(hip, mode):
+    def program(ranks):
+        return ranks.map(lambda x: jra.all_gather(x, "x"))
+
+    for (x,), result in results_of(hip, program, mode, one_row, ["AllGather"]):
+        assert_on_every_rank(result, x)
+
+
+def psum_rms_norm(hip, mode):
+    def program(ranks):
+        def body(x, residual, weight):
+            return jra.psum_rms_norm(x, "x", weight=weight, residual=residual, eps=1e-6)
+
+        return ranks.map(body, check_vma=False)
+
+    def rows_of(count, run):
+        alike = functools.partial(np.repeat, repeats=count, axis=0)
+        residual, weight = small_integers((1, 2, 256)), small_integers((1, 256))
+        return small_integers((count, 2, 256)) + run, alike(residual), alike(weight)
+
+    for rows, (normed, total) in results_of(hip, program, mode, rows_of, ["WithRmsNorm"]):
+        x, residual, weight = rows
+        expected = x.sum(0) + residual[0]
+        assert_on_every_rank(total, expected)
+        scale = 1 / np.sqrt(np.mean(np.float64(expected) ** 2, -1, keepdims=True) + 1e-6)
+        for row in local(normed):
+            np.testing.assert_allclose(row, expected * scale * weight[0], rtol=1e-5)
+
+
+def accelerated(hip, mode):
+    """The sum is one that XLA's partitioner adds, and the gather is the user's own."""
+
+    def program(ranks):
+        gather = ranks.map(lambda x: lax.all_gather(x, "x"))
+        return jra.accelerate(lambda x: (jnp.sum(x, 0), gather(x)))
+
+    kernels = ["AllGather", "OneShotAllReduce"]
+    for (x,), (total, gathered) in results_of(hip, program, mode, one_row, kernels):
+        np.testing.assert_array_equal(total.addressable_data(0), x.sum(0))
+        assert_on_every_rank(gathered, x)
+
+
+@pytest.fixture(scope="module")
+def library(rocm_plugin, hip_extension, toolchain, stand_in_cache, tmp_path_factory):
+    stand_in = build.compile_object(toolchain, stand_in_cache)
+    return libraries.build(stand_in, hip_extension, toolchain, tmp_path_factory.mktemp("rocm"))
+
+
+@pytest.mark.parametrize("program", [psum, all_gather, psum_rms_norm, accelerated])
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("set_up", SET_UPS)
+def test_values(shared_host, library, set_up, mode, program):
+    shared_host(SET_UPS[set_up], library=library, platform="rocm").run(program, mode)
