@@ -53,9 +53,9 @@ def amd_llvm_folder():
 @pytest.fixture(scope="session")
 def cmake():
     path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
-    cmake = _needed(shutil.which("cmake", path=path), "needs cmake 3.21")
+    cmake = _needed(shutil.which("cmake", path=path), "needs cmake 3.26")
     text = subprocess.run([cmake, "--version"], capture_output=True, text=True, timeout=60).stdout
-    _needed(tuple(map(int, re.findall(r"\d+", text)[:2])) >= (3, 21), "needs cmake 3.21")
+    _needed(tuple(map(int, re.findall(r"\d+", text)[:2])) >= (3, 26), "needs cmake 3.26")
     return cmake
 
 

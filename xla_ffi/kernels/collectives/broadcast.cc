@@ -8,14 +8,15 @@ struct Broadcast {
   static constexpr Split kInput = Split::kWhole;
   static constexpr Split kOutput = Split::kWhole;
 
-  struct AllPeersOrNone {
-    bool has_all;
-    JRA_DEVICE bool Has(uint32_t) const { return has_all; }
+  // It holds no bool, since Clang would keep the padding of that in LDS on AMD.
+  struct AllPeersIfFirst {
+    uint32_t rank;
+    JRA_DEVICE bool Has(uint32_t) const { return rank == 0; }
   };
 
   template <typename Chunk>
   static JRA_DEVICE bool Step(Chunk& chunk, const CollectiveArguments& arguments) {
-    chunk.Broadcast(AllPeersOrNone{platform::Reread(arguments.group).rank == 0});
+    chunk.Broadcast(AllPeersIfFirst{platform::Reread(arguments.group).rank});
     // For every other rank, the first is its first peer.
     const bool is_first = platform::Reread(arguments.group).rank == 0;
     return chunk.Take(OnePeer{is_first ? kNoPeer : 0}, is_first);
