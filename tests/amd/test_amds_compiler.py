@@ -1,6 +1,7 @@
 """The kernels as the LLVM of ROCm 7 and 10 compiles them. The front end is still upstream Clang."""
 
 import concurrent.futures
+import dataclasses
 import os
 import subprocess
 import sys
@@ -19,6 +20,7 @@ SOURCES = Path(__file__).parents[2] / "xla_ffi"
 ARCHITECTURE = "gfx942"
 # By ROCm, in the folders into which .ci/run installs the wheels.
 LIBRARIES = {7: "7/rocm/llvm/librocmllvm.so", 10: "10/rocm/bindings/llvm/libLLVM.so"}
+DTYPES = ("bfloat16", "float16", "float32")
 MAIN_CASES = [case for case in CASES if not case.unaligned and case.ranks <= 4]
 
 
@@ -70,4 +72,4 @@ def test_every_kernel_obeys_every_rule(amds_kernels, kernels):
 def test_main_kernels_are_exact(amds_kernels, host, tmp_path):
     four = host([[0, 1, 2, 3]], listings=build.write_listings(amds_kernels, tmp_path))
     for case in MAIN_CASES:
-        four.run(check, [case] * 3, [1])
+        four.run(check, [dataclasses.replace(case, dtype=dtype) for dtype in DTYPES], [1])

@@ -122,6 +122,31 @@ Action DecodePacked(Instruction& instruction, const LaneOperation& operation, bo
   };
 }
 
+// v_fma_mix_f32 first widens the sources that are marked as halves.
+Action DecodeMixedFma(Instruction& instruction) {
+  const LaneOperation& fma = LaneOperations().at("fma_f32");
+  const LaneOperation& widen = LaneOperations().at("cvt_f32_f16");
+  const uint32_t high = instruction.TakeBits("op_sel"), halves = instruction.TakeBits("op_sel_hi");
+  std::vector<Source> sources = SourcesOf(instruction, fma);
+  for (int i = 0; i < 3; ++i) {
+    if (!(halves >> i & 1)) continue;
+    sources[i] = {sources[i].operand, widen.sources[0], {int(high >> i & 1) * 16, 16}};
+  }
+  return [=, &fma, &widen, target = instruction.operands[0]](Wave& wave) {
+    Lanes values[4], results;
+    for (int i = 0; i < 3; ++i) {
+      if (halves >> i & 1) {
+        Apply(wave, widen, {sources[i]}, values[i]);
+      } else {
+        sources[i].Read(wave, values[i]);
+      }
+    }
+    uint64_t mask = 0;
+    fma.apply(values, results, mask);
+    wave.Write(target, results);
+  };
+}
+
 // Any function of three bits, given by its truth table.
 Action DecodeTruthTable(Instruction& instruction, int bits) {
   return [bits, table = instruction.TakeNumber("bitop3"),
@@ -184,6 +209,7 @@ Action DecodeVector(Instruction& instruction) {
   std::string name = instruction.opcode.substr(2);
   if (name == "bitop3_b16") return DecodeTruthTable(instruction, 16);
   if (name == "bitop3_b32") return DecodeTruthTable(instruction, 32);
+  if (name == "fma_mix_f32") return DecodeMixedFma(instruction);
 
   // Some operands go without saying.
   if (name == "div_fmas_f32") instruction.operands.push_back(kVcc);
