@@ -10,7 +10,7 @@ from jax_rocm_ar.cli._versions import TESTED
 
 LOCKING_DRIVER = Path(__file__).with_name("locking_driver.cc")
 _ROCM_LIBRARY = re.compile(r"lib(amd|hip|hsa|roc|rccl|MIOpen)")
-_ROCM_SYMBOL = re.compile(r"hip|roc(blas|prof|tx|m_)|miopen|nccl|smi_|hsa_")
+_ROCM_SYMBOL = re.compile(r"hip|roc(blas|prof|tx|m_)|miopen|nccl|smi_|hsa_|SYSDEPS")
 # The plugin compiles nothing without these handles. Every other call of a library fails.
 _SUCCEEDING = re.compile(r"_*hip[A-Z]|miopenCreateWithStream|rocblas_create_handle|hipblasLtCreate")
 _GIVING_TEXT = re.compile(r"ErrorString|LastError|status_string")

@@ -39,10 +39,10 @@ def compile_object(toolchain: Path, folder: Path) -> Path:
 
 
 def imports_of(binary: Path, pattern: re.Pattern[str]) -> dict[str, str]:
-    """The version, if any, in which it asks for each symbol that has the pattern in its name."""
+    """The symbols that it asks for and their versions, if any, where either has the pattern."""
     table = subprocess.check_output(["nm", "--dynamic", binary], text=True, timeout=200)
     symbols = re.findall(r" U ([^@\s]+)@?(\S*)", table)
-    return {name: version for name, version in symbols if pattern.search(name)}
+    return {name: version for name, version in symbols if pattern.search(name + version)}
 
 
 def version_script(versions: dict[str, str]) -> str:
