@@ -1,6 +1,6 @@
 """ragged_all_to_all, and dispatch with combine, beside what a program would do without them.
 
-Each is a chain of 20 steps inside one jit, with experts that compute nothing. Runs alone or under
+Each is a chain of 10 steps inside one jit, with experts that compute nothing. Runs alone or under
 `jax-rocm-ar launch`.
 """
 
@@ -19,16 +19,19 @@ from jax import lax
 import jax_rocm_ar as jra
 from jax_rocm_ar._src.ops import ragged_on_lax
 from jax_rocm_ar.cli import _arguments
+from jax_rocm_ar.cli._baselines import IN_GRAPHS, SYNCHRONOUS
 from jax_rocm_ar.cli._ranks import AXIS, Ranks, local_rows
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "examples"))
 import moe_layers
 
-STEPS, EXPERTS, CHOICES = 20, 256, 8
+STEPS, EXPERTS, CHOICES = 10, 256, 8
 _ONE_SHOT = "xla_gpu_unsupported_use_ragged_all_to_all_one_shot_kernel"
 XLA_FORMS: dict[str, dict[str, Any]] = {
     "default": {},
     "library": {_ONE_SHOT: False},
+    "synchronous": SYNCHRONOUS,
+    "in graphs": SYNCHRONOUS | IN_GRAPHS,
     "decomposed": {"xla_gpu_unsupported_enable_ragged_all_to_all_decomposer": True},
 }
 

@@ -1,19 +1,11 @@
 // Our all-reduce kernels alone, beside vLLM's and FlashInfer's, with a copy as the floor.
-// All ranks share one NVIDIA GPU, a stream each. Run it under `timeout`: the others never give up.
+// Run it under `timeout`: the others never give up.
 //
 // Usage: kernels [--all | --json FOLDER] [BYTES...]
 // --all also prints each candidate, and tries other grids. --json saves the samples for report.py.
-#include <algorithm>
-#include <bit>
 #include <cstdio>
-#include <cstdlib>
-#include <fstream>
-#include <map>
-#include <sstream>
 
-#include "peers.h"
-#include "platform/vendor.h"
-#include "ranks.h"
+#include "native.h"
 
 namespace {
 
@@ -21,17 +13,11 @@ using jra::testing::Ranks;
 using jra::testing::SymmetricBuffer;
 
 constexpr int kCallsPerGraph = 100;
-constexpr int kSamples = 5;
-using Samples = std::vector<double>;
-const char* const kFamilies[] = {"copy",         "ours", "vLLM", "FlashInfer", "ours, symmetric",
-                                 "vLLM, no copy"};
+constexpr size_t kFewestDirectBytes = 1 << 20;  // in the table: packets win far below
+const char* const kFamilies[] = {
+    "copy", "ours", "ours, direct", "vLLM", "FlashInfer", "ours, symmetric", "vLLM, no copy"};
 
-uint16_t Bf16(float small_integer) { return std::bit_cast<uint32_t>(small_integer) >> 16; }
 int InputAt(int rank, size_t index) { return 1 + (index * (rank + 3) + index / 97) % 13; }
-
-template <typename Handle, auto kDestroy>
-using Owned = std::unique_ptr<std::remove_pointer_t<Handle>,
-                              decltype([](Handle handle) { kDestroy(handle); })>;
 
 class Bench {
  public:
@@ -66,8 +52,9 @@ class Bench {
          {Ours(problem), Symmetric(problem, buffer), VllmCandidates(problem, units_),
           FlashInferCandidates(problem, units_)}) {
       for (const Candidate& candidate : candidates) {
-        const Samples measured = Microseconds(problem, candidate);
-        const std::pair result(measured[kSamples / 2], candidate.shape);
+        for (void* output : problem.outputs) JRA_GPU_CALL(Memset, output, 0xff, bytes);
+        const Samples measured = Measure(ranks_, ranks, kCallsPerGraph, candidate);
+        const std::pair result(Median(measured), candidate.shape);
         if (candidate.family != "copy") Verify(problem, candidate, expected);
         auto [entry, is_first] = best.emplace(candidate.family, result);
         entry->second = std::min(entry->second, result);
@@ -78,51 +65,31 @@ class Bench {
         }
       }
     }
-    std::printf("| %d | %zu KiB |", ranks, bytes >> 10);
-    for (const char* family : kFamilies) std::printf(" %.2f |", best[family].first);
-    const double rival = std::min(best["vLLM"].first, best["FlashInfer"].first);
-    for (const auto& [ours, theirs] :
-         {std::pair(best["ours"], rival),
-          std::pair(best["ours, symmetric"], best["vLLM, no copy"].first)}) {
-      std::printf(" %.2fx, %s |", theirs / ours.first, ours.second.c_str());
+    std::printf("%d ranks, %zu KiB:\n", ranks, bytes >> 10);
+    for (const char* family : kFamilies) {
+      std::printf("  %-16s %7.2f us  %s\n", family, best[family].first,
+                  best[family].second.c_str());
     }
-    std::printf("\n");
     std::fflush(stdout);
-    const auto& better = samples[best["vLLM"].first == rival ? "vLLM" : "FlashInfer"];
-    AddRow("kernels", problem,
-           {{"vLLM", samples["vLLM"]},
-            {"FlashInfer", samples["FlashInfer"]},
-            {"better rival", better},
-            {"ours", samples["ours"]}});
-    AddRow("symmetric_kernels", problem,
-           {{"vLLM, no copy", samples["vLLM, no copy"]}, {"ours", samples["ours, symmetric"]}});
+    const Samples better = std::ranges::min(samples["vLLM"], samples["FlashInfer"], {}, Median);
+    tables_.Add("kernels", ranks, "nbytes", bytes,
+                {{"vLLM", samples["vLLM"]},
+                 {"FlashInfer", samples["FlashInfer"]},
+                 {"better rival", better},
+                 {"ours", samples["ours"]}});
+    tables_.Add(
+        "symmetric_kernels", ranks, "nbytes", bytes,
+        {{"vLLM, no copy", samples["vLLM, no copy"]}, {"ours", samples["ours, symmetric"]}});
+    if (bytes < kFewestDirectBytes) return;
+    tables_.Add("direct_kernels", ranks, "nbytes", bytes,
+                {{"better rival", better},
+                 {"vLLM, no copy", samples["vLLM, no copy"]},
+                 {"ours", samples["ours, direct"]}});
   }
 
-  void Save(const std::string& folder) const {
-    for (const auto& [file, rows] : rows_) {
-      std::ofstream json(folder + "/" + file.first + "." + std::to_string(file.second) + ".json");
-      json << R"({"hardware": ")" << file.second << " ranks sharing "
-           << jra::platform::Describe(0).name << R"(, no JAX", "results": [)" << rows << "]}\n";
-      if (!json.flush()) throw std::runtime_error("cannot write to " + folder);
-    }
-  }
+  const Tables& tables() const { return tables_; }
 
  private:
-  void AddRow(const char* table, const Problem& problem,
-              const std::vector<std::pair<const char*, Samples>>& columns) {
-    std::string& rows = rows_[{table, problem.ranks}];
-    std::ostringstream row;
-    row << (rows.empty() ? "" : ", ") << R"({"nbytes": )" << problem.bytes << R"(, "samples_us": )";
-    for (const auto& [name, samples] : columns) {
-      row << (name == columns[0].first ? "{\"" : ", \"") << name << "\": ";
-      for (int i = 0; i < kSamples; ++i) row << (i ? ", " : "[") << samples.at(i);
-      row << "]";
-    }
-    rows += row.str() + "}}";
-  }
-
-  cudaStream_t Stream(int rank) const { return static_cast<cudaStream_t>(ranks_.stream(rank)); }
-
   static constexpr jra::Reduction kSum = {jra::Combiner::kSumBfloat16};
 
   uint32_t Blocks(const Problem& problem) const { return units_ / problem.ranks; }
@@ -156,7 +123,8 @@ class Bench {
                                 {{inputs_[rank].get(), problem.bytes}},
                                 {{outputs_[rank].get(), problem.bytes}});
         };
-        candidates.push_back({words ? "ours, other grids" : "ours", Shape(kernel, words), launch});
+        const char* const family = kernel.code.reads_operands ? "ours, direct" : "ours";
+        candidates.push_back({words ? "ours, other grids" : family, Shape(kernel, words), launch});
       }
     }
     return candidates;
@@ -186,47 +154,6 @@ class Bench {
     return candidates;
   }
 
-  // The median time of a call, in replays that follow one which brings the ranks into step.
-  // In rising order.
-  Samples Microseconds(const Problem& problem, const Candidate& candidate) {
-    candidate.reset();
-    std::vector<Owned<cudaGraphExec_t, cudaGraphExecDestroy>> graphs;
-    for (int rank = 0; rank < problem.ranks; ++rank) {
-      JRA_GPU_CALL(Memset, problem.outputs[rank], 0xff, problem.bytes);
-      JRA_GPU_CALL(StreamBeginCapture, Stream(rank), cudaStreamCaptureModeGlobal);
-      for (int call = 0; call < kCallsPerGraph; ++call) candidate.launch(rank, Stream(rank));
-      cudaGraph_t captured;
-      JRA_GPU_CALL(StreamEndCapture, Stream(rank), &captured);
-      const Owned<cudaGraph_t, cudaGraphDestroy> graph(captured);
-      cudaGraphExec_t executable;
-      JRA_GPU_CALL(GraphInstantiate, &executable, captured, 0);
-      graphs.emplace_back(executable);
-      JRA_GPU_CALL(GraphUpload, executable, Stream(rank));
-    }
-    JRA_GPU_CALL(DeviceSynchronize);
-
-    std::vector<Owned<cudaEvent_t, cudaEventDestroy>> events;
-    for (int replay = 0; replay <= kSamples; ++replay) {
-      for (int rank = 0; rank < problem.ranks; ++rank) {
-        JRA_GPU_CALL(GraphLaunch, graphs[rank].get(), Stream(rank));
-      }
-      cudaEvent_t event;
-      JRA_GPU_CALL(EventCreate, &event);
-      events.emplace_back(event);
-      JRA_GPU_CALL(EventRecord, event, Stream(0));
-    }
-    JRA_GPU_CALL(DeviceSynchronize);
-    std::vector<float> milliseconds(kSamples);
-    for (int sample = 0; sample < kSamples; ++sample) {
-      JRA_GPU_CALL(EventElapsedTime, &milliseconds[sample], events[sample].get(),
-                   events[sample + 1].get());
-    }
-    std::ranges::sort(milliseconds);
-    Samples samples;
-    for (const float each : milliseconds) samples.push_back(each * 1e3 / kCallsPerGraph);
-    return samples;
-  }
-
   void Verify(const Problem& problem, const Candidate& candidate,
               const std::vector<uint16_t>& expected) {
     std::vector<uint16_t> actual(expected.size());
@@ -238,7 +165,7 @@ class Bench {
   }
 
   bool all_;
-  std::map<std::pair<std::string, int>, std::string> rows_;  // as JSON, by table and ranks
+  Tables tables_;
   Ranks ranks_{1};
   int units_ = jra::platform::Describe(0).compute_units;
   std::vector<jra::platform::Memory> inputs_;
@@ -248,8 +175,7 @@ class Bench {
 }  // namespace
 
 int main(int argc, char** argv) {
-  setenv("CUDA_DEVICE_MAX_CONNECTIONS", "32", 1);  // a hardware queue for each stream
-  setenv("CUDA_MODULE_LOADING", "EAGER", 1);       // no loading behind a kernel that waits
+  ShareTheGpu();
   const bool all = argc > 1 && std::string(argv[1]) == "--all";
   const bool saves = argc > 2 && std::string(argv[1]) == "--json";
   std::vector<size_t> sizes;
@@ -264,13 +190,8 @@ int main(int argc, char** argv) {
   }
 
   Bench bench(all);
-  std::printf("%s, bfloat16, microseconds per call\n\n| Ranks | Size |",
-              jra::platform::Describe(0).name.c_str());
-  for (const char* family : kFamilies) std::printf(" %s |", family);
-  std::printf(
-      " Better rival / ours | No copy / symmetric |\n|---|---|---|---|---|---|---|---|---|---|\n");
   for (const int ranks : {2, 4, 8}) {
     for (const size_t bytes : sizes) bench.PrintRow(ranks, bytes);
   }
-  if (saves) bench.Save(argv[2]);
+  if (saves) bench.tables().Save(argv[2]);
 }

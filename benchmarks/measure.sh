@@ -1,7 +1,7 @@
 #!/bin/bash
 # Measures tables of docs/performance.md again. Then `python benchmarks/report.py` writes them.
 # Usage: benchmarks/measure.sh TABLE...    All but `cpu` put their ranks on one NVIDIA GPU, and need
-# NCCL 2.32 in LD_PRELOAD. `kernels` needs the program that the page says how to build.
+# NCCL 2.32 in LD_PRELOAD. The tables of kernels need the programs that the page says how to build.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 to=$PWD/benchmarks/results
@@ -55,7 +55,8 @@ for table; do
   case $table in
     cpu | cpu_spare_threads) (cpu) ;;
     compile_time) JAX_PLATFORMS=cpu python benchmarks/compile_time.py --json "$to/compile_time.cpu.json" ;;
-    kernels) timeout 120 build/benchmarks/kernels --json "$to" ;;
+    kernels | direct_kernels | symmetric_kernels) timeout 120 build/benchmarks/kernels --json "$to" ;;
+    routing_kernels) timeout 120 build/benchmarks/routing "$to" ;;
     processes) for ranks in 2 4 8; do between_processes $ranks; done ;;
     one_process | norm | ragged | experts | halos | symmetric_sums | optimizers | models | programs)
       for ranks in 2 4 8; do "$table" $ranks; done ;;

@@ -30,6 +30,8 @@ TABLES = {
     "cpu_spare_threads": _COLLECTIVES._replace(case=("op", "nbytes")),
     "kernels": Table(("nbytes",), "better rival", "ours"),
     "symmetric_kernels": Table(("nbytes",), "vLLM, no copy", "ours"),
+    "direct_kernels": Table(("nbytes",), "vLLM, no copy", "ours"),
+    "routing_kernels": Table(("tokens",), "FlashInfer and a sort", "ours"),
     "norm": Table(("hidden", "tokens"), "unfused", "fused"),
     "ragged": Table(("rows",), "fastest jax.lax", "ours"),
     "experts": Table(("tokens",), "fastest jax.lax", "ours"),
