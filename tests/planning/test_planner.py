@@ -232,6 +232,15 @@ def test_ranks_on_one_gpu_share_its_compute_units():
     assert step.plan[fields.index("max_blocks")] == 16
 
 
+def test_a_table_has_its_own_best_choice_where_ranks_cannot_read_operands():
+    apart = Topology.assumed("cuda", range(4))
+    processes = dataclasses.replace(apart, links=dict.fromkeys(apart.links, "shared"))
+    threads = dataclasses.replace(processes, shares_operands=True)
+    assert choose(threads, 2**20, 4).choice.algorithm == "one_shot_direct"
+    assert choose(threads, 2**20 - 4, 4).choice.algorithm == "two_shot_packets"
+    assert choose(processes, 2**20, 4).choice.algorithm == "two_shot_packets"
+
+
 def test_large_messages_stay_on_the_kernels_where_lax_would_use_sockets():
     alone = Topology.assumed("cpu", range(3))
     members = {i: dataclasses.replace(member, process=i) for i, member in alone.members.items()}
@@ -243,10 +252,11 @@ def test_large_messages_stay_on_the_kernels_where_lax_would_use_sockets():
 
 
 @pytest.mark.parametrize("link", [*LINKS, "gloo"])
-def test_built_in_tables_have_a_kernel_for_every_call(link):
+@pytest.mark.parametrize("may_read", [False, True])
+def test_built_in_tables_have_a_kernel_for_every_call(link, may_read):
     for op in (*collectives().values(), OPERATIONS["symmetric_psum"]):
         for ranks in range(2, 9):
-            rule = thresholds.find_rule(thresholds.built_in(link), op, ranks)
+            rule = thresholds.find_rule(thresholds.built_in(link), op, ranks, may_read=may_read)
             assert rule.steps[0][0] == 0 and list(rule.steps) == sorted(rule.steps)
             assert {name for _, name in rule.steps} <= set(op.kernels)
 

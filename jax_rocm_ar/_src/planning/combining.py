@@ -36,8 +36,7 @@ def _combined(steps: Sequence[Step], topology: Topology, options: Options) -> St
     """The limits of the tables do not apply, since each operand gains even alone."""
     first, *others = calls = [step.call for step in steps]
     size = sum(call.shard_bytes for call in calls)
-    choice = planner.choose(first, size, topology, options)
-    choice = planner.staged(first.operation, choice, "that takes one operand")
+    choice = planner.choose(first, size, topology, options, why_staged="that takes one operand")
     reason = f"{choice.reason}, in one launch of {len(steps)} operands"
     plan = tuple(value for step in steps for value in step.plan)
     return Step(first, Choice(choice.algorithm, reason), plan, tuple(others))

@@ -70,7 +70,11 @@ def _require_operand(call: Call) -> None:
 
 
 def find_rule(
-    operation: Operation, groups: Sequence[Sequence[int]], topology: Topology
+    operation: Operation,
+    groups: Sequence[Sequence[int]],
+    topology: Topology,
+    *,
+    may_read: bool = False,
 ) -> tuple[str, Rule]:
     """The rule, after the name of its table."""
     link, ranks = topology.slowest_link(groups), max(map(len, groups))
@@ -79,7 +83,7 @@ def find_rule(
         return "tuned", tuned
     if link == "cpu" and topology.has_several_processes:
         link = "gloo"  # jax.lax then sends everything through sockets.
-    rule = thresholds.find_rule(thresholds.built_in(link), operation, ranks)
+    rule = thresholds.find_rule(thresholds.built_in(link), operation, ranks, may_read=may_read)
     assert rule, "the built-in tables are complete"
     return link, rule
 
@@ -94,12 +98,21 @@ def _named_choice(call: Call, options: Options) -> Choice | None:
     return Choice(options.algorithm, "set by options") if options.algorithm in algorithms else None
 
 
-def choose(call: Call, size: int, topology: Topology, options: Options) -> Choice:
-    """The algorithm for calls like this one, if a rank has `size` bytes for each peer."""
-    if named := _named_choice(call, options):
-        return named
-    table, rule = find_rule(call.operation, call.groups, topology)
-    return Choice(rule.algorithm(size), f"the {table} table's choice for {size} bytes")
+def choose(
+    call: Call, size: int, topology: Topology, options: Options, *, why_staged: str
+) -> Choice:
+    """The algorithm for calls like this one, if a rank has `size` bytes for each peer.
+
+    `why_staged` is what rules out the algorithms that read their peers' operands, if anything.
+    """
+    kernels = call.operation.kernels
+    if not (choice := call.choice or _named_choice(call, options)):
+        may_read = not why_staged and any(kernel.staged for kernel in kernels.values())
+        table, rule = find_rule(call.operation, call.groups, topology, may_read=may_read)
+        choice = Choice(rule.algorithm(size), f"the {table} table's choice for {size} bytes")
+    if why_staged and (other := kernels[choice.algorithm].staged):
+        return Choice(other, f"{choice.reason}, in place of {choice.algorithm}: {why_staged}")
+    return choice
 
 
 def _require_gain(call: Call, topology: Topology, options: Options) -> None:
@@ -110,11 +123,11 @@ def _require_gain(call: Call, topology: Topology, options: Options) -> None:
         raise Unsuitable(f"{size} bytes is past the limit of {rule.limit} in the {table} table")
 
 
-def staged(operation: Operation, choice: Choice, cause: str) -> Choice:
-    """In place of an algorithm that reads its peers' operands, which `cause` rules out."""
-    if other := operation.kernels[choice.algorithm].staged:
-        return Choice(other, f"{choice.reason}, in place of {choice.algorithm}: {cause}")
-    return choice
+def _why_staged(call: Call, topology: Topology) -> str:
+    if not topology.shares_operands:
+        return "ranks cannot read each other's arrays"
+    unit = LIMITS["direct_unit"]
+    return f"its size is no multiple of {unit} bytes" if call.shard_bytes % unit else ""
 
 
 def plan(call: Call, topology: Topology, options: Options) -> Step:
@@ -122,11 +135,9 @@ def plan(call: Call, topology: Topology, options: Options) -> Step:
     require_group(call.groups, topology)
     _require_operand(call)
     _require_gain(call, topology, options)
-    choice = call.choice or choose(call, call.shard_bytes, topology, options)
-    if not topology.shares_operands:
-        choice = staged(call.operation, choice, "ranks cannot read each other's arrays")
-    elif call.shard_bytes % (unit := LIMITS["direct_unit"]):
-        choice = staged(call.operation, choice, f"its size is no multiple of {unit} bytes")
+    choice = choose(
+        call, call.shard_bytes, topology, options, why_staged=_why_staged(call, topology)
+    )
     values = Named(fields.common_fields(call, topology.resident_blocks(call.groups)), **call.fields)
     names = call.operation.kernels[choice.algorithm].fields
     return Step(call, choice, (*(values[name] for name in names), *call.tail))

@@ -31,10 +31,18 @@ def built_in(link: str) -> Table:
     return table_from_json(json.loads((_FOLDER / f"{link}.json").read_text()))
 
 
-def find_rule(table: Table, operation: Operation, ranks: int) -> Rule | None:
-    """The rule for the smallest group that is at least as large. Built-in tables have "others"."""
-    rules = table.get(operation.thresholds_of or operation.name) or table.get("others", {})
+def find_rule(
+    table: Table, operation: Operation, ranks: int, *, may_read: bool = False
+) -> Rule | None:
+    """The rule for the smallest group that is at least as large.
+
+    Built-in tables have "others", and may have a "psum_direct" for calls whose ranks `may_read`
+    each other's operands.
+    """
+    name = operation.thresholds_of or operation.name
+    keys = [f"{name}_direct"] * may_read + [name, "others"]
+    rules = next(filter(None, map(table.get, keys)), {})
     if not (rule := rules.get(min((size for size in rules if size >= ranks), default=0))):
         return None
-    steps = tuple((start, operation.substitutes.get(name, name)) for start, name in rule.steps)
+    steps = tuple((start, operation.substitutes.get(each, each)) for start, each in rule.steps)
     return Rule(steps, rule.limit)
