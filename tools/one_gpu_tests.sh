@@ -17,7 +17,11 @@ devices() { tools/several_devices.sh "$1" python "${@:2}"; }
 processes() { python -m jax_rocm_ar launch --share-gpu -n "$@"; }
 
 # Each of these takes a number of ranks.
-spmd_devices() { devices "$1" "${pytest[@]}" -n "$jobs" tests/*/spmd; }
+spmd_devices() {
+  # The smaller groups have their turn in the steps with fewer devices.
+  local -A sizes=([2]="" [4]="not 2ranks" [8]="not 2ranks and not 3ranks and not 4ranks")
+  devices "$1" "${pytest[@]}" -n "$jobs" -k "${sizes[$1]}" tests/*/spmd
+}
 spmd_processes() { processes "$1" "${pytest[@]}" tests/*/spmd; }
 optimizer_processes() { processes "$1" "${pytest[@]}" tests/optim/test_options.py; }
 

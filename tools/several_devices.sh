@@ -17,7 +17,8 @@ export CUDA_DEVICE_MAX_CONNECTIONS=32 XLA_PYTHON_CLIENT_PREALLOCATE=false
 export NCCL_MULTI_RANK_GPU_ENABLE=1 NCCL_NVLS_ENABLE=0 NCCL_SOCKET_IFNAME=lo NCCL_IB_DISABLE=1
 export NCCL_MAX_CTAS=${NCCL_MAX_CTAS:-8}
 if ((JRA_TEST_DEVICES > 4)); then
-  # XLA's own all-reduce kernel stalls with more ranks on one GPU.
-  export XLA_FLAGS="${XLA_FLAGS:-} --xla_gpu_experimental_use_collective_kernels="
+  # With more ranks on one GPU, XLA's own all-reduce kernel stalls, and so can conditionals in graphs.
+  export XLA_FLAGS="--xla_gpu_enable_command_buffer=-CONDITIONAL ${XLA_FLAGS:-}"
+  XLA_FLAGS+=" --xla_gpu_experimental_use_collective_kernels="
 fi
 LD_PRELOAD="$folder/several_devices.so ${LD_PRELOAD:-}" "$@"
