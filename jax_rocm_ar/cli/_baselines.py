@@ -13,9 +13,9 @@ from jax_rocm_ar.cli._chain import Chain, Contender
 NO_GRAPHS = {"xla_gpu_enable_command_buffer": ""}
 XLA_KERNEL = "XLA's kernel"
 _LIBRARIES = {"cuda": "NCCL", "rocm": "RCCL"}
-_IN_GRAPHS = {"xla_gpu_enable_command_buffer": "FUSION,CUSTOM_CALL,COLLECTIVES"}
-ALL_IN_GRAPHS = {**_IN_GRAPHS, "xla_gpu_graph_min_graph_size": 1}
-_SYNCHRONOUS = {"xla_gpu_disable_async_collectives": "ALLCOLLECTIVES"}
+IN_GRAPHS = {"xla_gpu_enable_command_buffer": "FUSION,CUSTOM_CALL,COLLECTIVES"}
+ALL_IN_GRAPHS = {**IN_GRAPHS, "xla_gpu_graph_min_graph_size": 1}
+SYNCHRONOUS = {"xla_gpu_disable_async_collectives": "ALLCOLLECTIVES"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,10 +47,10 @@ def baselines(chain: Chain, graphs: bool) -> list[Baseline]:
         return plain
     if plain[0].implementation == XLA_KERNEL:
         plain.append(_baseline(chain, (), usual | compat.options_without_xla_kernels()))
-    tunings: dict[tuple[str, ...], dict[str, Any]] = {("synchronous",): _SYNCHRONOUS}
+    tunings: dict[tuple[str, ...], dict[str, Any]] = {("synchronous",): SYNCHRONOUS}
     if graphs:
-        tunings["in graphs",] = _IN_GRAPHS
-        tunings["in graphs", "synchronous"] = _IN_GRAPHS | _SYNCHRONOUS
+        tunings["in graphs",] = IN_GRAPHS
+        tunings["in graphs", "synchronous"] = IN_GRAPHS | SYNCHRONOUS
     return plain + [
         _baseline(chain, flags, baseline.contender.compiler_options | options)
         for baseline, (flags, options) in itertools.product(plain, tunings.items())

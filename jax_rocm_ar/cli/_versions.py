@@ -7,7 +7,7 @@ import re
 import sys
 from pathlib import Path
 
-Version = tuple[int, ...]
+from jax_rocm_ar._src.base.version import Version, release_of
 
 # For each ROCm, the versions of JAX and its plugin, oldest first, with the Python that they need.
 TESTED: dict[int, dict[Version, Version]] = {
@@ -16,11 +16,6 @@ TESTED: dict[int, dict[Version, Version]] = {
 }
 _FIRST_TO_NEED_SYSDEPS = (0, 12)
 _PLUGIN = re.compile(r"jax-rocm(\d+)-(plugin|pjrt)")
-
-
-def _numbers(version: str) -> Version:
-    """Without what AMD appends, as in 0.11.2+rocm7.2.0."""
-    return tuple(map(int, re.findall(r"\d+", version)[:3]))
 
 
 def _text(version: Version) -> str:
@@ -59,21 +54,21 @@ class Installation:
 
     @property
     def rocm_major(self) -> int:
-        return _numbers(self.rocm)[0] if self.rocm else max(self.plugins.values(), default=7)
+        return release_of(self.rocm)[0] if self.rocm else max(self.plugins.values(), default=7)
 
     def _has_libraries_for(self, version: Version) -> bool:
         return version < _FIRST_TO_NEED_SYSDEPS or self.has_sysdeps or not self.rocm
 
     def mismatch(self) -> str:
         """Why JAX may find no AMD GPU, or nothing."""
-        major, jax = self.rocm_major, _numbers(self.packages["jax"])
+        major, jax = self.rocm_major, release_of(self.packages["jax"])
         for name, wanted in self.plugins.items():
             if wanted != major:
                 return f"{name} is not for ROCm {major}"
         for name in ("jaxlib", f"jax-rocm{major}-plugin", f"jax-rocm{major}-pjrt"):
             if name not in self.packages:
                 return f"{name} is not installed"
-            if _numbers(self.packages[name]) != jax:
+            if release_of(self.packages[name]) != jax:
                 return f"{name} {self.packages[name]} is not for jax {self.packages['jax']}"
         if not self._has_libraries_for(jax):
             return f"the plugin needs the librocm_sysdeps libraries, which ROCm {self.rocm} lacks"
@@ -88,7 +83,7 @@ class Installation:
         usable = [v for v in rows if rows[v] <= self.python and self._has_libraries_for(v)]
         if not usable:
             return f"Install again under Python {_text(min(rows.values()))} or later."
-        older = [v for v in usable if v <= _numbers(self.packages["jax"])]
+        older = [v for v in usable if v <= release_of(self.packages["jax"])]
         version = _text(max(older, default=usable[0]))
         command = f"pip install jax=={version} jaxlib=={version} jax-rocm{major}-plugin=={version}"
         if foreign := [name for name, wanted in self.plugins.items() if wanted != major]:

@@ -10,7 +10,7 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from jax_rocm_ar._src.optim.settings import DTYPES, Axes, Settings, for_each_leaf
+from jax_rocm_ar._src.optim.settings import DTYPES, Axes, Settings, flags_for, for_each_leaf
 
 Path = tuple[str, ...]
 
@@ -84,9 +84,8 @@ def _specs(param_specs: Any, params: Any) -> list[PartitionSpec]:
         return spec
 
     given = PartitionSpec() if param_specs is None else param_specs
-    return for_each_leaf(
-        "param_specs", '"auto", or a tree of PartitionSpecs', convert, given, params
-    )
+    expected, types = '"auto", or a tree of PartitionSpecs', (PartitionSpec, jax.NamedSharding)
+    return for_each_leaf("param_specs", expected, types, convert, given, params)
 
 
 def _splits(
@@ -115,12 +114,12 @@ def options_of(settings: Settings, shapes: Any) -> list[tuple[float, bool]]:
     scales = for_each_leaf(
         "learning_rate_scale",
         "a tree of Python numbers, 0 or more,",
+        numbers.Real,
         _rate_scale,
         settings.learning_rate_scale,
         shapes,
     )
-    frozen = for_each_leaf("frozen", "a tree of Python booleans", bool, settings.frozen, shapes)
-    return list(zip(scales, frozen, strict=True))
+    return list(zip(scales, flags_for("frozen", settings.frozen, shapes), strict=True))
 
 
 def leaves_of(settings: Settings, params: Any, param_specs: Any, mesh: Mesh) -> list[Leaf]:

@@ -16,7 +16,6 @@ FLOAT32 = np.dtype(np.float32)
 DTYPES = (FLOAT32, np.dtype(jnp.bfloat16), np.dtype(np.float16))
 
 Axes = tuple[Hashable, ...]
-_VALUES = (numbers.Real, jax.sharding.PartitionSpec, jax.sharding.NamedSharding)
 
 
 def axes_of(names: Any) -> Axes:
@@ -49,13 +48,11 @@ def _require_rate(name: str, value: Any) -> None:
 
 
 def for_each_leaf(
-    name: str, expected: str, convert: Callable[[Any], Any], option: Any, params: Any
+    name: str, expected: str, types: Any, convert: Callable[[Any], Any], option: Any, params: Any
 ) -> list[Any]:
-    """`option` is a tree like the parameters, a prefix of one, or a function that makes either."""
+    """`option` is a tree of `types` like the parameters, a prefix of one, or a function of them."""
     # A model that is a pytree can be called too.
-    are_values = {
-        isinstance(x, bool if convert is bool else _VALUES) for x in jax.tree.leaves(option)
-    }
+    are_values = {isinstance(x, types) for x in jax.tree.leaves(option)}
     if callable(option) and (are_values != {True} or isinstance(option, jax.tree_util.Partial)):
         option = option(params)
     try:
@@ -65,6 +62,10 @@ def for_each_leaf(
             f"{name} must be {expected} with the parameters' structure or a prefix of it, or a "
             f"function that returns one. {error}"
         ) from None
+
+
+def flags_for(name: str, option: Any, params: Any) -> list[bool]:
+    return for_each_leaf(name, "a tree of Python booleans", bool, bool, option, params)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -141,5 +142,4 @@ class Settings:
     def decayed_leaves(self, tree: Any) -> list[bool]:
         decays = not (isinstance(self.weight_decay, numbers.Real) and self.weight_decay == 0)
         mask = True if self.mask is None else self.mask
-        flags = for_each_leaf("mask", "a tree of Python booleans", bool, mask, tree)
-        return [flag and decays for flag in flags]
+        return [flag and decays for flag in flags_for("mask", mask, tree)]

@@ -10,6 +10,7 @@ import jax
 import jaxlib.version
 
 from jax_rocm_ar._src.base import build
+from jax_rocm_ar._src.base.version import release_of
 from jax_rocm_ar._src.model import OPERATIONS, catalogue
 
 TARGET_PREFIX = "jax_rocm_ar_"
@@ -43,10 +44,6 @@ def _load_extension(extension: str) -> Any:
     return module
 
 
-def _release(version: str) -> tuple[int, ...]:
-    return tuple(int(part) for part in version.split(".")[:3] if part.isdigit())
-
-
 def _import(extension: str) -> Backend:
     name = "CPU" if extension == "host" else extension.upper()
     status = build.report().get(extension, "not built")
@@ -64,7 +61,7 @@ def _import(extension: str) -> Backend:
             "Put any missing library on LD_LIBRARY_PATH, or install jax_rocm_ar again here"
         )
     # Registering a handler that is newer than XLA would keep the whole platform from starting.
-    if _release(module.JAXLIB_VERSION) > _release(jaxlib.version.__version__):
+    if release_of(module.JAXLIB_VERSION) > release_of(jaxlib.version.__version__):
         return Backend(
             problem=f"the {name} backend was built against jaxlib {module.JAXLIB_VERSION}, which "
             "is newer than the one installed. Install jax_rocm_ar again, with build isolation"
