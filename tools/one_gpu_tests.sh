@@ -73,6 +73,8 @@ case ${1:-} in
   --unbounded)
     IFS=: read -r name ranks graphs <<< "$2"
     [[ $graphs != no_graphs ]] || export XLA_FLAGS="${XLA_FLAGS:-} --xla_gpu_enable_command_buffer="
+    # XLA's autotuner would take most of the time of their many programs. The other steps keep it.
+    [[ $name != @(spmd|soak|optimizer)_* ]] || export XLA_FLAGS="${XLA_FLAGS:-} --xla_gpu_autotune_level=0"
     "$name" "$ranks"
     ;;
   *)
