@@ -46,6 +46,8 @@ JRA_DEVICE float FromLane(float value, uint32_t lane) {
   return __shfl_sync(0xffffffff, value, lane);
 }
 
+JRA_DEVICE uint32_t Ballot(bool vote) { return __ballot_sync(0xffffffff, vote); }
+JRA_DEVICE uint32_t LowestBit(uint32_t lanes) { return __ffs(lanes) - 1; }
 JRA_DEVICE uint32_t Uniform(uint32_t value) { return value; }
 
 JRA_DEVICE void AddShared(uint32_t* word, uint32_t value) { atomicAdd(word, value); }

@@ -3,6 +3,7 @@
 //   ThreadIndex, ThreadCount, BlockIndex   where this thread is
 //   BlockBarrier, BlockAny                 a barrier; one that tells whether any thread said true
 //   JRA_SHARED, FromLane                   memory that a block shares; another lane's value
+//   Ballot, LowestBit                      a bit for each lane that says true; the first such lane
 //   Uniform                                returns a value that all lanes of the wave have, and
 //                                          tells the compiler so
 //   AddShared                              an atomic addition in that memory

@@ -68,6 +68,8 @@ JRA_DEVICE float FromLane(float value, uint32_t lane) {
   return BitCast<float>(__builtin_amdgcn_ds_bpermute(lane * 4, BitCast<int>(value)));
 }
 
+JRA_DEVICE uint64_t Ballot(bool vote) { return __builtin_amdgcn_ballot_w64(vote); }
+JRA_DEVICE uint32_t LowestBit(uint64_t lanes) { return __builtin_ctzll(lanes); }
 JRA_DEVICE uint32_t Uniform(uint32_t value) { return __builtin_amdgcn_readfirstlane(value); }
 
 JRA_DEVICE void AddShared(uint32_t* word, uint32_t value) {
@@ -83,7 +85,7 @@ JRA_DEVICE void BlockBarrier() { __syncthreads(); }
 JRA_DEVICE bool BlockAny(bool vote) {
   __shared__ uint32_t votes[kMaxThreads / kWaveSize];
   const uint32_t lane = ThreadIndex() % kWaveSize;
-  votes[ThreadIndex() / kWaveSize] = __builtin_amdgcn_ballot_w64(vote) != 0;
+  votes[ThreadIndex() / kWaveSize] = Ballot(vote) != 0;
   BlockBarrier();
   const bool any =
       __builtin_amdgcn_ballot_w64(lane < ThreadCount() / kWaveSize && votes[lane]) != 0;

@@ -33,6 +33,8 @@ JRA_DEVICE uint32_t ThreadCount() { return 1; }
 JRA_DEVICE uint32_t BlockIndex() { return 0; }
 
 JRA_DEVICE float FromLane(float value, uint32_t) { return value; }
+JRA_DEVICE uint32_t Ballot(bool vote) { return vote; }
+JRA_DEVICE uint32_t LowestBit(uint32_t) { return 0; }
 JRA_DEVICE uint32_t Uniform(uint32_t value) { return value; }
 JRA_DEVICE void AddShared(uint32_t* word, uint32_t value) { *word += value; }
 JRA_DEVICE float RoundedProduct(float a, float b) { return a * b; }

@@ -48,7 +48,7 @@ Schedule ScheduleOf(const Routing& routing, uint32_t parts, size_t row_bytes, ui
           .parts = Divisor::Of(parts),
           .tokens = routing.tokens,
           .batch_tokens = batch_tokens,
-          .choices = routing.choices,
+          .choices = Divisor::Of(routing.choices),
           .stride = stride};
 }
 
@@ -148,20 +148,25 @@ void LaunchCombine(const Device& device, platform::Stream stream, const Group& g
               scales.row_bytes == (input_bytes == 1 ? row_scales * sizeof(float) : 0) &&
               HasWholeWords(input) && HasWholeWords(output),
           "its rows are not made of whole, aligned words, or their sizes do not match");
-  const uint32_t units = hidden / kThreadColumns, sum_bytes = hidden * sizeof(float);
-  const CombineArguments arguments = {
-      .group = group,
-      .schedule = ScheduleOf(routing, DivideUp(sum_bytes, kPartBytes), sum_bytes, call.max_blocks),
-      .input = input,
-      .scales = scales,
-      .output = output,
-      .places = places,
-      .weights = combine.weights.data(),
-      .input_element = combine.input_element,
-      .output_element = combine.output_element,
-      .units = units,
-      .scale_units = Divisor::Of(units / row_scales),
-      .poison = call.poison};
+  const uint32_t stripes = hidden / kStripeColumns, sum_bytes = hidden * sizeof(float);
+  const Schedule schedule =
+      ScheduleOf(routing, DivideUp(sum_bytes, kPartBytes), sum_bytes, call.max_blocks);
+  // The host's caches do better with one token's rows at a time.
+  const uint32_t wave_tokens =
+      platform::kIsGpu ? DivideUp(schedule.batch_tokens, kWaves / (group.size - 1)) : 1;
+  const CombineArguments arguments = {.group = group,
+                                      .schedule = schedule,
+                                      .input = input,
+                                      .scales = scales,
+                                      .output = output,
+                                      .places = places,
+                                      .weights = combine.weights.data(),
+                                      .input_element = combine.input_element,
+                                      .output_element = combine.output_element,
+                                      .stripes = stripes,
+                                      .scale_stripes = Divisor::Of(stripes / row_scales),
+                                      .wave_tokens = Divisor::Of(wave_tokens),
+                                      .poison = call.poison};
   platform::Launch(device.hardware(), stream, call.code.for_any, arguments.schedule.blocks,
                    platform::kMaxThreads, &arguments);
 }

@@ -1,5 +1,6 @@
 // Scalar arithmetic and control flow.
 #include <algorithm>
+#include <bit>
 #include <compare>
 
 #include "interpreter/wave.h"
@@ -62,6 +63,7 @@ const std::map<std::string, ScalarFunction> kArithmetic = {
     {"s_lshl3_add_u32", SCALAR(Carry((a << 3) + b, scc))},
     {"s_lshl4_add_u32", SCALAR(Carry((a << 4) + b, scc))},
     {"s_bfe_u32", SCALAR(Nonzero32(Field(a, b), scc))},
+    {"s_ff1_i32_b64", SCALAR(a ? std::countr_zero(uint64_t(a)) : -1)},
     {"s_brev_b32", SCALAR(Reversed(a))},
     {"s_sext_i32_i16", SCALAR(int16_t(a))},
     {"s_pack_ll_b32_b16", SCALAR((a & 0xffff) | b << 16)},

@@ -168,7 +168,7 @@ def polls_at_system_scope(code: Anatomy) -> Iterator[str]:
     if "DirectRead" in code.words:  # The opening round, and one more.
         expected = 3 if "TwoShotPacketsSum" in code.words else 2
     if code.reads_operands:  # A header and addresses, the second shot's header, the closing one.
-        expected = 2 * code.hops + 1
+        expected = code.hops + 2
     if code.kernel.name == "Combine":  # The opening header, the weights, the header of the sums.
         expected = 3
     if len(code.waits) < expected:

@@ -11,6 +11,7 @@ from jax import lax
 from support import (
     assert_on_every_rank,
     assert_rows,
+    extension,
     is_direct,
     random_values,
     rank_order_sum,
@@ -67,7 +68,10 @@ def test_a_rank_that_comes_after_its_peers_gave_up_reads_nothing(some_ranks, alg
         return psum(algorithm, jnp.broadcast_to(delay, (10 << 20,)))[:1]
 
     def sleep(x):
-        time.sleep(1.5)
+        end = time.monotonic() + 10  # Another process may hear of the fault only in its own call.
+        while time.monotonic() < end and not extension().find_fault(None):
+            time.sleep(0.01)
+        time.sleep(0.5)  # for the peers to end
         return x
 
     x = small_integers((some_ranks.count, 1))

@@ -15,7 +15,7 @@ class Slices {
   JRA_DEVICE Slices(const CollectiveArguments& arguments, uint32_t begin, uint32_t end)
       : arguments_(platform::Reread(arguments)), begin_(begin), count_(end - begin) {}
 
-  JRA_DEVICE void ReduceOwn(const PeerBuffers<Variant>& inputs) const {
+  JRA_DEVICE void ReduceOwn(PeerBuffers<Variant> inputs) const {
     const Group& group = arguments_.group;
 #if defined(JRA_PLATFORM_HOST)
     const uint32_t first = Start(group.rank);
@@ -47,7 +47,7 @@ class Slices {
 #endif
   }
 
-  JRA_DEVICE void CopyOthers(const PeerBuffers<Variant>& outputs) const {
+  JRA_DEVICE void CopyOthers(PeerBuffers<Variant> outputs) const {
     const Group& group = arguments_.group;
 #if defined(JRA_PLATFORM_HOST)
     ForEachPeer<Variant>(group, AllPeers{}, [&](uint32_t peer) JRA_LAMBDA {

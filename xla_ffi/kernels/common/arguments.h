@@ -121,7 +121,9 @@ static_assert(sizeof(CombinedArguments) <= 4096, "A kernel takes no more.");
 JRA_NAMED_ENUM(Element, kFloat8E4m3fn = 0x10, kFloat8E4m3fnuz = 0x11, kBfloat16 = 0x20,
                kFloat16 = 0x21, kFloat32 = 0x40);
 
-JRA_ANYWHERE uint32_t ElementBytes(Element element) { return static_cast<uint32_t>(element) >> 4; }
+JRA_ANYWHERE constexpr uint32_t ElementBytes(Element element) {
+  return static_cast<uint32_t>(element) >> 4;
+}
 
 // How many columns of a row a thread works on at a time, as float32.
 inline constexpr uint32_t kThreadColumns = platform::kBulkWordBytes / sizeof(float);

@@ -25,9 +25,9 @@ struct ReadOperands {
     Channels<Variant> channels(arguments.group);
     const uint32_t begin = platform::BlockIndex() * arguments.block_words;
     const uint32_t end = Min(begin + arguments.block_words, arguments.shard_words);
-    PeerBuffers<Variant> inputs, outputs;
-    if (Open(channels, platform::Reread(arguments), inputs, outputs) &&
-        Algorithm::Run(channels, arguments, inputs, outputs, begin, end)) {
+    JRA_SHARED PeerBuffers<Variant> buffers[2];
+    if (Open(channels, platform::Reread(arguments), buffers) &&
+        Algorithm::Run(channels, arguments, buffers[kInput], buffers[kOutput], begin, end)) {
       Close(channels);
     }
     if (JRA_RARELY(!channels.Close())) {
@@ -42,37 +42,32 @@ struct ReadOperands {
 
  private:
   // The addresses may be used only if this returns true: a peer in another call sends other data.
+  // A thread trades one address, so that none waits for two things in a row.
   static JRA_DEVICE bool Open(Channels<Variant>& channels, const Arguments& arguments,
-                              PeerBuffers<Variant>& inputs, PeerBuffers<Variant>& outputs) {
-    constexpr uint32_t kAddresses = Algorithm::kReadsResults ? 2 : 1;
+                              PeerBuffers<Variant> (&buffers)[2]) {
+    const auto for_each_address = [&](auto visit) JRA_LAMBDA {
+      JRA_NO_UNROLL
+      for (uint32_t index = platform::ThreadIndex(); index < (Algorithm::kReadsResults ? 2 : 1);
+           index += platform::ThreadCount()) {
+        std::byte *input = arguments.input.base, *output = arguments.output.base;
+        visit(index, platform::BitCast<Packets::Word>(index == kInput ? input : output));
+      }
+    };
     Round<Packets, Variant> round(channels);
-    JRA_NO_UNROLL
-    for (uint32_t index = platform::ThreadIndex(); index < kAddresses;
-         index += platform::ThreadCount()) {
-      std::byte *input = arguments.input.base, *output = arguments.output.base;
-      const auto word = platform::BitCast<Packets::Word>(index == kInput ? input : output);
-      round.Send(AllPeers{}, index, [&](uint32_t) JRA_LAMBDA { return word; });
-    }
+    for_each_address([&](uint32_t index, Packets::Word own) JRA_LAMBDA {
+      round.Send(AllPeers{}, index, [&](uint32_t) JRA_LAMBDA { return own; });
+    });
     constexpr Fence kFence =
         platform::kPeersSeeEndedKernels ? Fence::kAcquire : Fence::kReleaseAndAcquire;
     channels.template ExchangeHeaders<kFence>();
-    Receive(channels, kInput, arguments.input.base, inputs);
-    if constexpr (Algorithm::kReadsResults) {
-      Receive(channels, kOutput, arguments.output.base, outputs);
-    }
+    for_each_address([&](uint32_t index, Packets::Word own) JRA_LAMBDA {
+      Packets::Word words[Variant::kPeers];
+      JRA_UNROLL
+      for (Packets::Word& word : words) word = own;
+      if (!channels.failed()) Round<Packets, Variant>(channels).Receive(AllPeers{}, index, words);
+      buffers[index] = platform::BitCast<PeerBuffers<Variant>>(words);
+    });
     return channels.EndRound();
-  }
-
-  static JRA_DEVICE void Receive(Channels<Variant>& channels, uint32_t index, const std::byte* own,
-                                 PeerBuffers<Variant>& buffers) {
-    Packets::Word words[Variant::kPeers];
-    JRA_UNROLL
-    for (Packets::Word& word : words) word = platform::BitCast<Packets::Word>(own);
-    if (!channels.failed()) Round<Packets, Variant>(channels).Receive(AllPeers{}, index, words);
-    JRA_UNROLL
-    for (uint32_t peer = 0; peer < Variant::kPeers; ++peer) {
-      buffers.of[peer] = platform::BitCast<const std::byte*>(words[peer]);
-    }
   }
 
   // A peer may have sent its header, given up waiting for ours, and reused its buffers while we

@@ -5,6 +5,9 @@
 
 namespace jra {
 
+// These kernels always have the largest block.
+inline constexpr uint32_t kWaves = platform::kMaxThreads / platform::kWaveSize;
+
 // What a wave copies at a time.
 inline constexpr uint32_t kTileBytes = 2048;
 // Rows of a multiple of that, at such an address, are copied in words.
@@ -19,7 +22,9 @@ inline constexpr uint32_t kMaxChoices = 256;  // of experts, by the tokens of on
 
 // The rows of a combine have a multiple of that many columns, and so has what shares a scale.
 inline constexpr uint32_t kCombinedColumns = 32;
-static_assert(kCombinedColumns % kThreadColumns == 0);
+// The columns that a thread loads at once. On a GPU, those of 16 bits then fill a word.
+inline constexpr uint32_t kStripeColumns = (platform::kIsGpu ? 2 : 1) * kThreadColumns;
+static_assert(kCombinedColumns % kStripeColumns == 0);
 
 // How much of a token travels in one round. The host has one block, and so no use for small parts.
 inline constexpr uint32_t kPartBytes = platform::kIsGpu ? kTileBytes : 32 << 10;
@@ -55,8 +60,8 @@ struct Schedule {
   Divisor parts;
   uint32_t tokens;
   uint32_t batch_tokens;
-  uint32_t choices;  // by each token
-  uint32_t stride;   // from one token to the next in a parcel
+  Divisor choices;  // by each token
+  uint32_t stride;  // from one token to the next in a parcel
 };
 
 // The tokens, or their scales.
@@ -90,8 +95,9 @@ struct CombineArguments {
   const std::byte* weights;
   Element input_element;
   Element output_element;
-  uint32_t units;       // of kThreadColumns, in a row
-  Divisor scale_units;  // that share a scale
+  uint32_t stripes;       // in a row
+  Divisor scale_stripes;  // that share a scale
+  Divisor wave_tokens;    // of one peer, whose sums a wave makes in one go
   uint64_t poison;
 };
 

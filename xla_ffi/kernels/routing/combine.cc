@@ -4,8 +4,8 @@
 // A round's weights are notes of the round before, so a block opens with a packet round for the
 // first. A further note for each token says whether the parcel has a sum for it.
 #include "kernels/catalogue.h"
-#include "kernels/common/columns.h"
 #include "kernels/routing/batch.h"
+#include "kernels/routing/stripes.h"
 
 namespace jra {
 
@@ -24,12 +24,11 @@ class Combine {
   }
 
  private:
-  // A unit is the kThreadColumns columns of one word of sums.
   using Sums = Bulk::Word;
-  using RowColumns = Columns<Words::kAligned>;
-  static constexpr uint32_t kPartUnits = kPartBytes / Sums::kBytes;
-  static constexpr uint32_t kUnitsInFlight =
-      platform::kIsGpu ? kPartUnits / platform::kWaveSize : 4;
+  static constexpr uint32_t kPartStripes = kPartBytes / sizeof(Stripe);
+  static constexpr uint32_t kStripesInFlight =
+      platform::kIsGpu ? kPartStripes / platform::kWaveSize : 4;
+  static constexpr uint32_t kNoToken = 0xffffffff;
 
   struct Shared {
     // By rank, for each choice of its batch.
@@ -45,8 +44,15 @@ class Combine {
   JRA_DEVICE Batch batch() const {
     return {arguments().schedule, platform::RecomputeUniform(round_)};
   }
-  JRA_DEVICE uint32_t FirstUnit() const { return batch().part * kPartUnits; }
-  JRA_DEVICE uint32_t Units() const { return Min(arguments().units - FirstUnit(), kPartUnits); }
+  JRA_DEVICE uint32_t FirstStripe() const { return batch().part * kPartStripes; }
+  JRA_DEVICE uint32_t Stripes() const {
+    return Min(arguments().stripes - FirstStripe(), kPartStripes);
+  }
+
+  // In a parcel, neighbouring lanes have neighbouring words.
+  JRA_DEVICE uint32_t WordOf(uint32_t token, uint32_t stripe, uint32_t word) const {
+    return token * (arguments().schedule.stride / Sums::kBytes) + word * Stripes() + stripe;
+  }
 
   JRA_DEVICE void Exchange() {
     SendWeights(round_);
@@ -57,6 +63,7 @@ class Combine {
       if (has_more) ReceiveWeights();
       if (!channels_.EndRound() || !has_more) return;
       SendSums();
+      SendSenders();
       SendWeights(round_ + arguments().schedule.blocks);
       if (!Bulk::AwaitPeers(channels_)) return;
       ReceiveSenders();
@@ -100,90 +107,99 @@ class Combine {
     });
   }
 
-  // Calls `visit(row, weight)` for each row that this rank has for a token of `rank`.
-  template <typename Visit>
-  JRA_DEVICE void ForEachRow(uint32_t rank, uint32_t token, Visit visit) const {
-    ForEachChoice(arguments().schedule, token, [&](uint32_t choice) JRA_LAMBDA {
-      const uint32_t row = shared_.places[rank][choice];
-      if (row < arguments().input.count) visit(row, shared_.weights[rank][choice]);
-    });
-  }
-
-  template <uint32_t kCount>
-  JRA_DEVICE void LoadRow(uint32_t row, const uint32_t (&units)[kCount],
-                          Floats (&values)[kCount]) const {
-    const Arguments& given = arguments();
-    std::byte* const base = given.input.At(row);
-    if (ElementBytes(given.input_element) > 1) {
-      const RowColumns columns(base, given.input_element, 0, given.units * kThreadColumns);
-      RowColumns::Raw raws[kCount];
-      JRA_UNROLL
-      for (uint32_t i = 0; i < kCount; ++i) raws[i] = columns.Load(units[i]);
-      JRA_UNROLL
-      for (uint32_t i = 0; i < kCount; ++i) values[i] = columns.Widen(raws[i]);
-      return;
-    }
-    Word<kThreadColumns> codes[kCount];
-    uint32_t scales[kCount];
-    JRA_UNROLL
-    for (uint32_t i = 0; i < kCount; ++i) {
-      codes[i] = platform::LoadData<Word<kThreadColumns>>(base + units[i] * kThreadColumns);
-      scales[i] = LoadNumber(given.scales.At(row), given.scale_units.Into(units[i]));
-    }
-    const bool fnuz = given.input_element == Element::kFloat8E4m3fnuz;
-    JRA_UNROLL
-    for (uint32_t i = 0; i < kCount; ++i) {
-      JRA_UNROLL
-      for (uint32_t column = 0; column < kThreadColumns; ++column) {
-        const uint32_t code = codes[i].lanes[column / 4] >> column % 4 * 8 & 0xff;
-        values[i].at[column] = WidenE4m3(code, fnuz) * platform::BitCast<float>(scales[i]);
-      }
-    }
-  }
-
-  // For `unit` of this round's part, and the same lane's next. Those past the end repeat the last.
-  template <uint32_t kCount>
-  JRA_DEVICE void SumRows(uint32_t rank, uint32_t token, uint32_t unit,
-                          Floats (&sums)[kCount]) const {
-    uint32_t units[kCount];
-    JRA_UNROLL
-    for (uint32_t i = 0; i < kCount; ++i) {
-      units[i] = Min(FirstUnit() + unit + i * platform::kWaveSize, arguments().units - 1);
-      sums[i] = {};
-    }
-    ForEachRow(rank, token, [&](uint32_t row, float weight) JRA_LAMBDA {
-      Floats values[kCount];
-      LoadRow(row, units, values);
-      JRA_UNROLL
-      for (uint32_t i = 0; i < kCount; ++i) {
+  // For a whole wave. Calls `use(token, sums)` for each of `rank`'s tokens [first, end) that has
+  // rows here. The sums are of `stripe` in this round's part, and the same lane's next ones; those
+  // past the end repeat the last. The loads in flight may belong to several tokens.
+  template <typename Raw, uint32_t kStripes, typename Use>
+  JRA_DEVICE void SumRows(uint32_t rank, uint32_t first, uint32_t end, uint32_t stripe,
+                          Use use) const {
+    constexpr uint32_t kRows = !platform::kIsGpu ? 1 : Raw::kBytes == sizeof(Stripe) ? 2 : 4;
+    Stripe sums[kStripes] = {};
+    uint32_t token = kNoToken;
+    const auto add = [&](uint32_t choice, const Raw(&raws)[kStripes]) JRA_LAMBDA {
+      const uint32_t next = arguments().schedule.choices.Into(choice);
+      if (token != next && token != kNoToken) {
+        use(token, sums);
         JRA_UNROLL
-        for (uint32_t column = 0; column < kThreadColumns; ++column) {
-          sums[i].at[column] += platform::RoundedProduct(values[i].at[column], weight);
+        for (Stripe& sum : sums) sum = {};
+      }
+      token = next;
+      const float weight = shared_.weights[rank][choice];
+      JRA_UNROLL
+      for (uint32_t i = 0; i < kStripes; ++i) sums[i] += raws[i].Weighted(arguments(), weight);
+    };
+    const auto add_some = [&](Found& found) JRA_LAMBDA {
+      Raw raws[kRows][kStripes];
+      Found loaded = found;
+      uint32_t choice = 0;
+      JRA_UNROLL
+      for (auto& row : raws) {
+        // With a condition, each load would wait for the one before. So the last row repeats.
+        if (!loaded.empty()) choice = loaded.Take();
+        const Arguments& given = arguments();
+        JRA_UNROLL
+        for (uint32_t i = 0; i < kStripes; ++i) {
+          row[i].Load(given, shared_.places[rank][choice],
+                      Min(FirstStripe() + stripe + i * platform::kWaveSize, given.stripes - 1));
         }
       }
-    });
+      platform::StartLoads();
+      JRA_UNROLL
+      for (const auto& row : raws) {
+        if (!found.empty()) add(found.Take(), row);
+      }
+    };
+    FindRows(arguments().schedule, shared_.places[rank], arguments().input, first, end,
+             [&](Found found) JRA_LAMBDA {
+               JRA_NO_UNROLL
+               while (!found.empty()) add_some(found);
+             });
+    if (token != kNoToken) use(token, sums);
+  }
+
+  template <typename Raw>
+  JRA_DEVICE void SendSums(uint32_t peer, uint32_t share) const {
+    std::byte* const parcel = Parcels(channels_).To(peer);
+    const uint32_t count = arguments().wave_tokens.value;
+    const uint32_t first = share * count, end = Min(first + count, batch().tokens);
+    JRA_NO_UNROLL
+    for (uint32_t start = 0; start < Stripes(); start += kStripesInFlight * platform::kWaveSize) {
+      const auto send = [&](uint32_t token, const auto& sums) JRA_LAMBDA {
+        JRA_UNROLL
+        for (uint32_t i = 0; i < kStripesInFlight; ++i) {
+          const uint32_t stripe = start + Lane() + i * platform::kWaveSize;
+          JRA_UNROLL
+          for (uint32_t word = 0; word < Stripe::kWords && stripe < Stripes(); ++word) {
+            platform::StoreData(parcel + WordOf(token, stripe, word) * Sums::kBytes,
+                                sums[i].words[word]);
+          }
+        }
+      };
+      SumRows<Raw, kStripesInFlight>(RankOf(channels_.group(), peer), first, end, start + Lane(),
+                                     send);
+    }
   }
 
   JRA_DEVICE void SendSums() const {
-    const auto send = [&](uint32_t peer, uint32_t token) JRA_LAMBDA {
-      const uint32_t rank = RankOf(channels_.group(), peer);
+    const uint32_t shares = arguments().wave_tokens.Into(batch().tokens - 1) + 1;
+    ForEachByWave(
+        arguments().group.size - 1, shares, [&](uint32_t peer, uint32_t share) JRA_LAMBDA {
+          WithRawStripe(arguments().input_element,
+                        [&](auto raw) JRA_LAMBDA { SendSums<decltype(raw)>(peer, share); });
+        });
+  }
+
+  JRA_DEVICE void SendSenders() const {
+    ForEachByThread(0, batch().tokens * kMaxRanks, [&](uint32_t index) JRA_LAMBDA {
+      const Arguments& given = arguments();
+      const uint32_t peer = index % kMaxRanks, token = index / kMaxRanks;
+      if (peer + 1 >= given.group.size) return;
       uint32_t has_rows = false;
-      ForEachRow(rank, token, [&](uint32_t, float) JRA_LAMBDA { has_rows = true; });
-      if (Lane() == 0) Parcels(channels_).SendNote(peer, kFirstOtherNote + token, {has_rows, 0});
-      const uint32_t units = has_rows ? Units() : 0;
-      JRA_NO_UNROLL
-      for (uint32_t first = Lane(); first < units; first += kUnitsInFlight * platform::kWaveSize) {
-        Floats sums[kUnitsInFlight];
-        SumRows(rank, token, first, sums);
-        std::byte* const target = Parcels(channels_).To(peer) + token * arguments().schedule.stride;
-        JRA_UNROLL
-        for (uint32_t i = 0; i < kUnitsInFlight; ++i) {
-          const uint32_t unit = first + i * platform::kWaveSize;
-          if (unit < units) platform::StoreData(target + unit * Sums::kBytes, sums[i]);
-        }
-      }
-    };
-    ForEachByWave(arguments().group.size - 1, batch().tokens, send);
+      ForEachChoice(given.schedule, token, [&](uint32_t choice) JRA_LAMBDA {
+        has_rows |= shared_.places[RankOf(given.group, peer)][choice] < given.input.count;
+      });
+      Parcels(channels_).SendNote(peer, kFirstOtherNote + token, {has_rows, 0});
+    });
   }
 
   JRA_DEVICE void ReceiveSenders() const {
@@ -197,31 +213,48 @@ class Combine {
   }
 
   // A rank that has no rows counts as +0, which changes no sum that began from +0.
+  JRA_DEVICE Stripe Total(uint32_t token, uint32_t stripe, const Stripe& own) const {
+    const Group& group = channels_.group();
+    const uint32_t senders = platform::Uniform(shared_.senders[token]);
+    Stripe sums[kMaxPeers] = {}, total = {};
+    ForEachPeer<AnyCall>(group, AllPeers{}, [&](uint32_t peer) JRA_LAMBDA {
+      if (!(senders >> RankOf(group, peer) & 1)) return;
+      JRA_UNROLL
+      for (uint32_t word = 0; word < Stripe::kWords; ++word) {
+        sums[peer].words[word] = platform::LoadData<Floats>(
+            Bulk::From(group, peer, channels_.epoch(peer), WordOf(token, stripe, word)));
+      }
+    });
+    if (group.rank == 0) total = own;
+    ForEachPeer<AnyCall>(group, AllPeers{}, [&](uint32_t peer) JRA_LAMBDA {
+      total += sums[peer];
+      if (peer + 1 == group.rank) total += own;
+    });
+    return total;
+  }
+
+  // This rank's rows come first, since the registers cannot hold them beside all peers' sums.
   JRA_DEVICE void AddSums() const {
-    const auto add = [&](uint32_t stretch, uint32_t token) JRA_LAMBDA {
-      const uint32_t unit = stretch * platform::kWaveSize + Lane();
-      if (unit >= Units()) return;
-      const Group& group = channels_.group();
-      const uint32_t senders = shared_.senders[token];
-      const uint32_t index = token * (arguments().schedule.stride / Sums::kBytes) + unit;
-      Row<Sums, kMaxPeers> row;
-      ForEachPeer<AnyCall>(group, AllPeers{}, [&](uint32_t peer) JRA_LAMBDA {
-        row.peers[peer] = {};
-        if (senders >> RankOf(group, peer) & 1) {
-          row.peers[peer] =
-              platform::LoadData<Sums>(Bulk::From(group, peer, channels_.epoch(peer), index));
-        }
+    const auto add = [&](uint32_t wave, uint32_t token) JRA_LAMBDA {
+      const uint32_t stripe = wave * platform::kWaveSize + Lane();
+      Stripe own = {};
+      WithRawStripe(arguments().input_element, [&](auto raw) JRA_LAMBDA {
+        SumRows<decltype(raw), 1>(arguments().group.rank, token, token + 1, stripe,
+                                  [&](uint32_t, const auto& sums) JRA_LAMBDA { own = sums[0]; });
       });
-      Floats own[1];
-      SumRows(arguments().group.rank, token, unit, own);
-      row.own = platform::BitCast<Sums>(own[0]);
+      if (stripe >= Stripes()) return;
+      const Stripe total = Total(token, stripe, own);
       const Arguments& given = arguments();
-      const Sums total = Sum<float>(InRankOrder(row, given.group.rank, given.group.size - 1));
-      const RowColumns result(given.output.At(batch().first_token + token), given.output_element, 0,
-                              given.units * kThreadColumns);
-      result.Store(FirstUnit() + unit, result.Narrow(platform::BitCast<Floats>(total)));
+      const Columns<Words::kAligned> result(given.output.At(batch().first_token + token),
+                                            given.output_element, 0,
+                                            given.stripes * kStripeColumns);
+      JRA_UNROLL
+      for (uint32_t word = 0; word < Stripe::kWords; ++word) {
+        result.Store((FirstStripe() + stripe) * Stripe::kWords + word,
+                     result.Narrow(total.words[word]));
+      }
     };
-    ForEachByWave((Units() + platform::kWaveSize - 1) / platform::kWaveSize, batch().tokens, add);
+    ForEachByWave((Stripes() + platform::kWaveSize - 1) / platform::kWaveSize, batch().tokens, add);
   }
 
   const Arguments& arguments_;

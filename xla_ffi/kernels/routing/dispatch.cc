@@ -70,7 +70,7 @@ class Dispatch {
   JRA_DEVICE void Count() const {
     const Arguments& given = arguments();
     const Batch batch = this->batch();
-    const uint32_t end = IsFirstRound() ? given.schedule.tokens * given.schedule.choices
+    const uint32_t end = IsFirstRound() ? given.schedule.tokens * given.schedule.choices.value
                                         : batch.first_choice + batch.choices;
     ForEachByThread(counted_, end, [&](uint32_t choice) JRA_LAMBDA {
       const uint32_t expert = LoadNumber(given.expert_ids, choice);
@@ -224,26 +224,23 @@ class Dispatch {
 
   JRA_DEVICE void ReceiveTokens() const {
     const auto receive = [&](uint32_t rank, uint32_t token) JRA_LAMBDA {
-      const auto for_each_row = [&](auto visit) JRA_LAMBDA {
+      const auto copy = [&](Found found) JRA_LAMBDA {
         const Arguments& given = arguments();
-        ForEachChoice(given.schedule, token, [&](uint32_t choice) JRA_LAMBDA {
-          const uint32_t row = platform::Uniform(shared_.places[rank][choice]);
-          if (row < given.cargo[0].output.count) visit(row);
+        const Part part = this->part();
+        const std::byte* source = rank == given.group.rank
+                                      ? OwnToken(part, token)
+                                      : Parcels(channels_).From(PeerOf(given.group, rank)) +
+                                            token * given.schedule.stride;
+        CopyTile(source, part.bytes, part.cargo.is_aligned, [&](auto store) JRA_LAMBDA {
+          JRA_NO_UNROLL
+          for (Found left = found; !left.empty();) {
+            const uint32_t row = platform::Uniform(shared_.places[rank][left.Take()]);
+            store(part.cargo.output.At(row) + part.offset);
+          }
         });
       };
-      bool is_wanted = false;
-      for_each_row([&](uint32_t) JRA_LAMBDA { is_wanted = true; });
-      if (!is_wanted) return;
       const Arguments& given = arguments();
-      const Part part = this->part();
-      const std::byte* source =
-          rank == given.group.rank
-              ? OwnToken(part, token)
-              : Parcels(channels_).From(PeerOf(given.group, rank)) + token * given.schedule.stride;
-      CopyTile(source, part.bytes, part.cargo.is_aligned, [&](auto store) JRA_LAMBDA {
-        for_each_row([&](uint32_t row)
-                         JRA_LAMBDA { store(part.cargo.output.At(row) + part.offset); });
-      });
+      FindRows(given.schedule, shared_.places[rank], given.cargo[0].output, token, token + 1, copy);
     };
     ForEachByWave(arguments().group.size, batch().tokens, receive);
   }

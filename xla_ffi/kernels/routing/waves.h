@@ -6,9 +6,6 @@
 
 namespace jra {
 
-// These kernels always have the largest block.
-inline constexpr uint32_t kWaves = platform::kMaxThreads / platform::kWaveSize;
-
 JRA_DEVICE uint32_t Lane() { return platform::ThreadIndex() % platform::kWaveSize; }
 
 JRA_DEVICE uint32_t WaveIndex() {
