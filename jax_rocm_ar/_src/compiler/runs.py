@@ -75,6 +75,39 @@ def _carry_a_scalar(loop: Any) -> ir.Value:
     return longer.results[-1]
 
 
+def _operands_of(kind: str, value: Any) -> list[Any]:
+    is_that = (
+        isinstance(value.owner, ir.Operation | ir.OpView) and value.owner.operation.name == kind
+    )
+    return list(value.owner.operands) if is_that else []
+
+
+def _is_constant(value: Any, number: int) -> bool:
+    attribute = getattr(value.owner, "attributes", {})
+    if "value" not in attribute or value.owner.operation.name != "stablehlo.constant":
+        return False
+    return attribute["value"].get_splat_value().value == number
+
+
+def _is_scan_of_one(loop: Any) -> bool:
+    """XLA puts the body of such a loop in its place, unless that has a call with a side effect."""
+    condition, body = (region.blocks[0] for region in loop.regions)
+    (verdict,) = condition.operations[-1].operands
+    counters = zip(
+        loop.operands,
+        condition.arguments,
+        body.arguments,
+        body.operations[-1].operands,
+        strict=True,
+    )
+    for start, tested, counter, following in counters:
+        match _operands_of("stablehlo.compare", verdict), _operands_of("stablehlo.add", following):
+            case [left, bound], [before, step] if left == tested and before == counter:
+                is_less = "LT" in str(verdict.owner.attributes["comparison_direction"])
+                return is_less and all(map(_is_constant, (start, step, bound), (0, 1, 1)))
+    return False
+
+
 class _Meetings:
     def __init__(self, module: ir.Module) -> None:
         self._symbols = ir.SymbolTable(module.operation)
@@ -128,9 +161,10 @@ class _Meetings:
             return self._communicating[name]
         communicates = self.add_after_loops(operation, scope)
         if communicates and kind == "stablehlo.while":
+            if not _is_scan_of_one(operation):
+                with ir.InsertionPoint.at_block_begin(operation.regions[1].blocks[0]):
+                    self.add(scope, native.ITERATION_TARGET, [])
             end: Any = _carry_a_scalar(operation)
-            with ir.InsertionPoint.at_block_begin(end.owner.regions[1].blocks[0]):
-                self.add(scope, native.ITERATION_TARGET, [])
             with ir.InsertionPoint.after(end.owner):
                 self.add(scope, native.LOOP_END_TARGET, [end])
         return communicates
