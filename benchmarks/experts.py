@@ -26,10 +26,14 @@ sys.path.insert(0, str(Path(__file__).parents[1] / "examples"))
 import moe_layers
 
 STEPS, EXPERTS, CHOICES = 10, 256, 8
-_ONE_SHOT = "xla_gpu_unsupported_use_ragged_all_to_all_one_shot_kernel"
+_ON_THE_LIBRARY = {
+    "xla_gpu_unsupported_use_ragged_all_to_all_one_shot_kernel": False,
+    "xla_gpu_allow_ragged_all_to_all_nccl_send_recv_fallback": True,
+    "xla_gpu_experimental_ragged_all_to_all_use_barrier_with_nccl": False,
+}
 XLA_FORMS: dict[str, dict[str, Any]] = {
     "default": {},
-    "library": {_ONE_SHOT: False},
+    "library": _ON_THE_LIBRARY | SYNCHRONOUS,
     "synchronous": SYNCHRONOUS,
     "in graphs": SYNCHRONOUS | IN_GRAPHS,
     "decomposed": {"xla_gpu_unsupported_enable_ragged_all_to_all_decomposer": True},
