@@ -2,6 +2,7 @@
 
 import re
 import sys
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +14,7 @@ from jax import lax
 from support import ALONE, TESTS, launches_in
 
 import jax_rocm_ar as jra
+from jax_rocm_ar._src.runtime import draining
 
 pytestmark = [pytest.mark.timeout(600), pytest.mark.plugin]
 
@@ -81,6 +83,51 @@ def moves_a_ragged_all_to_all(hip):
     assert "output_to_operand_aliasing={{}: (1, {})}" in program.as_text()
 
 
+def keeps_the_alias_of_a_ragged_all_to_all_between_slices(hip):
+    mesh = mesh_of(x=2)
+    rows, sizes = like(mesh, (6, 512, 512), None, "x"), like(mesh, (6, 256), None, "x", dtype="i4")
+    for library in jra, lax:
+
+        def step(slices, library=library):
+            x, output, sizes = slices
+            return library.ragged_all_to_all(x, output, *[sizes] * 4, axis_name="x")
+
+        specs = dict(in_specs=jax.P(None, "x"), out_specs=jax.P(None, "x"))
+        function = jax.shard_map(lambda *xs, step=step: lax.map(step, xs), mesh=mesh, **specs)
+        program = compiled(function, rows, rows, sizes)
+        assert launches_in(program) == 1
+        assert "kind=kCustom" not in program.as_text()
+
+
+def leaves_the_slices_around_a_symmetric_call(hip):
+    def body(x, peers):
+        buffer.put(x[0, :2], "x", peer=peers[0])
+        return x.at[0, :2].set(buffer.in_order(x[0, :2]))
+
+    jra.init(timeout=100)
+    mesh = mesh_of(x=2)
+    with mock.patch.object(draining, "queue_fences", lambda _: []):  # They are XLA's kernels.
+        pool = jra.symmetric.Pool(mesh, name="sliced", nbytes=1 << 20)
+        buffer = pool.empty(2, "float32", name="pair")
+        function = jax.shard_map(body, mesh=mesh, in_specs=jax.P("x"), out_specs=jax.P("x"))
+        arrays = (
+            like(mesh, shape, "x", dtype=t) for shape, t in [((2, 512), "f4"), ((512,), "i4")]
+        )
+        assert "kind=kCustom" not in jax.jit(function).lower(*arrays).compile(ALONE).as_text()
+
+
+def says_why_a_ragged_all_to_all_stays(hip):
+    def body(x, sizes):
+        return jra.ragged_all_to_all(x, x, *[sizes] * 4, axis_name="x")
+
+    jra.init(timeout=100)
+    mesh = mesh_of(x=2)
+    function = jax.shard_map(body, mesh=mesh, in_specs=jax.P("x"), out_specs=jax.P("x"))
+    lowered = jax.jit(function).lower(like(mesh, (8, 8), "x"), like(mesh, (4096,), "x", dtype="i4"))
+    (record,) = jra.explain(lowered.compile(ALONE))
+    assert record.reason == "2048 slices are more than 1024"
+
+
 def folds_the_gradients_into_an_optimizer_with_no_switch(hip):
     def step(params, state, x):
         def loss(params):
@@ -120,6 +167,20 @@ def leaves_what_xla_hoists(hip):
         assert (record.algorithm, record.reason) == ("jax.lax", "XLA hoists it out of its loop")
 
 
+def lets_xla_remove_a_scan_of_one_step(hip):
+    mesh = mesh_of(x=2)
+
+    def accumulate(parts):
+        def step(total, part):
+            return total + place(mesh, lax.reduce_sum(part, [0])), None
+
+        return lax.scan(step, jnp.zeros(64), parts)[0]
+
+    program = compiled(accumulate, like(mesh, (1, 2, 64), None, "x", dtype=jnp.float32))
+    assert " while(" not in program.as_text()
+    assert launches_in(program) == 1
+
+
 def leaves_what_xla_hides(hip):
     mesh = mesh_of(x=2)
     parts, matrix = like(mesh, (2, 1 << 20), "x"), like(mesh, (2048, 2048))
@@ -135,8 +196,12 @@ def leaves_what_xla_hides(hip):
         makes_the_fused_llama_of_the_plain_one,
         combines_independent_sums,
         moves_a_ragged_all_to_all,
+        keeps_the_alias_of_a_ragged_all_to_all_between_slices,
+        leaves_the_slices_around_a_symmetric_call,
+        says_why_a_ragged_all_to_all_stays,
         folds_the_gradients_into_an_optimizer_with_no_switch,
         leaves_what_xla_hoists,
+        lets_xla_remove_a_scan_of_one_step,
         leaves_what_xla_hides,
     ],
 )

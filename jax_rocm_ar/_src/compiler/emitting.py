@@ -149,11 +149,16 @@ def emit_ragged(
     operand, output = (emitter.lay_out(x, part.order) for x in part.operands[:2])
     indices = (emitter.convert(x, index_dtype(part)) for x in part.operands[2:])
     operands, shapes = [operand, output, *indices], [with_layout(output.shape)]
-    aliases = [{"operand_index": 1}] * in_place
+
+    def unfused(value: Any) -> Any:
+        """See `FfiCall.emit_in_place`."""
+        return editor.add("opt-barrier", value.shape, [value]) if in_place else value
+
+    aliasing = {"output_operand_aliasing": [{"operand_index": 1}] * in_place}
     (result,) = add_call(
-        editor, part, target, attributes, operands, shapes, output_operand_aliasing=aliases
+        editor, part, target, attributes, [*map(unfused, operands)], shapes, **aliasing
     )
-    return emitter.lay_out(result, hlo.major_to_minor(part.results[0]))
+    return emitter.lay_out(unfused(result), hlo.major_to_minor(part.results[0]))
 
 
 def substitute(editor: hlo.Editor, parts: list[Part], outcomes: list[list[Any] | None]) -> None:

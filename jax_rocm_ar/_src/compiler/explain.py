@@ -27,7 +27,7 @@ from jax_rocm_ar._src.compiler import (
 )
 from jax_rocm_ar._src.compiler.matching import Graph
 from jax_rocm_ar._src.compiler.records import LAX, Record, Records
-from jax_rocm_ar._src.lowering.origin import FALLBACK_LABEL
+from jax_rocm_ar._src.lowering.origin import FALLBACK_KEY, FALLBACK_LABEL
 from jax_rocm_ar._src.model import Unsuitable
 
 
@@ -86,9 +86,12 @@ class _Reader:
         if op == "psum":
             op = reading.reduction_of(self._reductions, instruction) or op
         parts, axes = reading.parts_of(instruction, operands), self._axes(instruction)
+        written = instruction.metadata.op_name or hlo.frontend_attributes(instruction).get(
+            FALLBACK_KEY, ""
+        )
         labels = [
             Record(name, int(size), LAX, reason, source)
-            for name, size, reason, source in FALLBACK_LABEL.findall(instruction.metadata.op_name)
+            for name, size, reason, source in FALLBACK_LABEL.findall(written)
         ]
         # Of the calls that it combines, XLA keeps the label of one.
         by_size = {label.nbytes: label for label in labels}

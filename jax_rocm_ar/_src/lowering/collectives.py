@@ -51,7 +51,9 @@ def lower_call(
     except Unsuitable as reason:
         return mlir.lower_fun(as_fallback(with_lax, call, origin, reason))(ctx, *operands)
     results = [mlir.aval_to_ir_type(ctx.module_context, aval) for aval in ctx.avals_out]
-    return ffi_call.emit(operands[unread:], results, aliases)
+    if aliases:
+        return ffi_call.emit_in_place(operands[unread:], results, aliases)
+    return ffi_call.emit(operands[unread:], results)
 
 
 def _avals(ctx: mlir.LoweringRuleContext) -> list[Any]:

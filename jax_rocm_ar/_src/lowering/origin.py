@@ -8,12 +8,14 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+from jax.experimental.xla_metadata import set_xla_metadata
 
 from jax_rocm_ar._src.base import compat, sites
 from jax_rocm_ar._src.base.errors import CollectiveError
 from jax_rocm_ar._src.model import Call, Unsuitable, options
 
 # The operation, its bytes, the reason and the line.
+FALLBACK_KEY = "jax_rocm_ar_fallback"
 FALLBACK_LABEL = re.compile(r"jax_rocm_ar\[(\w+) (\d+) ([^\]]*)\]\[([^\]]*)\]")
 
 
@@ -47,4 +49,11 @@ def as_fallback(
     elements = math.prod(call.shape)
     nbytes = elements * call.dtype.itemsize if isinstance(elements, int) else 0
     why, line = (re.sub(r"[][/]", " ", text) for text in (str(reason), origin.line))
-    return jax.named_scope(f"jax_rocm_ar[{call.operation.name} {nbytes} {why}][{line}]")(function)
+    label = f"jax_rocm_ar[{call.operation.name} {nbytes} {why}][{line}]"
+
+    def labelled(*args: Any) -> Any:
+        attributes = {FALLBACK_KEY: label} if call.operation.loses_its_name else {}
+        with jax.named_scope(label), set_xla_metadata(**attributes):
+            return function(*args)
+
+    return labelled

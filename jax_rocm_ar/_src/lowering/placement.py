@@ -66,6 +66,12 @@ class FfiCall:
             return self.emit(operands, results, {index: index for index in range(len(operands))})
         return self.emit(operands, results)
 
+    def emit_in_place(
+        self, operands: Sequence[ir.Value], results: Sequence[ir.Type], aliases: Mapping[int, int]
+    ) -> list[ir.Value]:
+        """XLA's GPU compiler would fuse the call with the slices around it, and drop `aliases`."""
+        return unfused(self.emit(unfused(operands), results, aliases))
+
     def emit(
         self,
         operands: Sequence[ir.Value],
@@ -94,6 +100,10 @@ class FfiCall:
         # The spelling of a typed FFI call that jax.ffi uses, which every serialiser takes.
         call.operation.attributes["mhlo.backend_config"] = ir.DictAttr.get(config)
         return call.results
+
+
+def unfused(values: Sequence[ir.Value]) -> list[ir.Value]:
+    return list(stablehlo.OptimizationBarrierOp(values).results)
 
 
 def _aliases(aliases: Mapping[int, int], results: int) -> ir.ArrayAttr:

@@ -30,6 +30,7 @@ class Operation:
       with_lax: what runs in its place, if not the function of `jax.lax`.
       transpose: its rule, if not that of `jax.lax`.
       opcode: of XLA's instruction that the pass swaps for it.
+      loses_its_name: whether XLA's GPU compiler rewrites that instruction without its metadata.
       example: from a function with its signature, an array, an axis name and groups, to the result
         of a typical call. The commands time and check that one. It splits the last dimension.
       expected: from each member's array and this rank's index in the group, to that result.
@@ -50,6 +51,7 @@ class Operation:
     with_lax: Callable[..., Any] | None = None
     transpose: Callable[..., Any] | None = None
     opcode: str = ""
+    loses_its_name: bool = False
     example: Callable[..., Any] | None = None
     expected: Callable[..., Any] | None = None
     takes_groups: bool = True

@@ -223,6 +223,7 @@ _OPERATION = register(
     require=_require,
     with_lax=on_lax.ragged_all_to_all,
     opcode="ragged-all-to-all",
+    loses_its_name=True,
     example=_example,
     expected=_expected,
 )

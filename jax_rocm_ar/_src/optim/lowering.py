@@ -10,7 +10,6 @@ import jax
 import numpy as np
 from jax.extend.core import Primitive
 from jax.extend.mlir import ir
-from jax.extend.mlir.dialects import stablehlo
 from jax.interpreters import mlir
 from jax.sharding import PartitionSpec
 
@@ -115,11 +114,6 @@ def _call(spec: Pass, groups: Groups, blocks: int, given: Buffers, made: Buffers
     )
 
 
-def _unfused(values: Sequence[ir.Value]) -> list[ir.Value]:
-    """XLA's GPU compiler fuses a call with the slices around it, and then drops its aliasing."""
-    return list(stablehlo.OptimizationBarrierOp(values).results)
-
-
 def _lower_to_kernel(
     ctx: mlir.LoweringRuleContext, operands: Sequence[ir.Value], spec: Pass, given: Any
 ) -> Sequence[ir.Value]:
@@ -146,7 +140,7 @@ def _lower_to_kernel(
     }
     types = [mlir.aval_to_ir_type(ctx.module_context, aval) for aval in jax.tree.leaves(made)]
     ffi_call = placement.ffi_call(step, bucket.axes, spec.origin)
-    results = _unfused(ffi_call.emit(_unfused(operands), types, aliases))
+    results = ffi_call.emit_in_place(operands, types, aliases)
     if "sums" in made:
         (index,) = outs["sums"]
         inner = ctx.replace(avals_in=[made["sums"]], avals_out=ctx.avals_out[index : index + 2])
