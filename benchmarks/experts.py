@@ -1,6 +1,6 @@
 """ragged_all_to_all, and dispatch with combine, beside what a program would do without them.
 
-Each is a chain of 10 steps inside one jit, with experts that compute nothing. Runs alone or under
+Each is a chain of 20 steps inside one jit, with experts that compute nothing. Runs alone or under
 `jax-rocm-ar launch`.
 """
 
@@ -25,7 +25,7 @@ from jax_rocm_ar.cli._ranks import AXIS, Ranks, local_rows
 sys.path.insert(0, str(Path(__file__).parents[1] / "examples"))
 import moe_layers
 
-STEPS, EXPERTS, CHOICES = 10, 256, 8
+STEPS, EXPERTS, CHOICES = 20, 256, 8
 _ON_THE_LIBRARY = {
     "xla_gpu_unsupported_use_ragged_all_to_all_one_shot_kernel": False,
     "xla_gpu_allow_ragged_all_to_all_nccl_send_recv_fallback": True,
@@ -54,7 +54,7 @@ def measure(ranks: Ranks, steps: dict[str, Any], forms: list[str], *arrays: Any)
         def body(x: jax.Array, *others: jax.Array) -> jax.Array:
             for number in range(STEPS):
                 x = step(x, *(each[number] for each in others))
-            return x
+            return jax.tree.leaves(x)[0]
 
         with jra.options(fallback="never"):
             return ranks.jit(body, donate_argnums=0).lower(*arrays).compile(options)
@@ -81,8 +81,10 @@ def _rows(ranks: Ranks, count: int, hidden: int) -> jax.Array:
 
 
 def ragged(ranks: Ranks, rows: int, arguments: argparse.Namespace) -> dict[str, Any]:
-    def step(state: jax.Array, indices: jax.Array, library: Any = jra) -> jax.Array:
-        return library.ragged_all_to_all(-state, state, *indices, axis_name=AXIS)
+    def step(state: Any, indices: jax.Array, library: Any = jra) -> Any:
+        """Two buffers take turns, so that a step is the exchange alone."""
+        full, spare = state if isinstance(state, tuple) else (state, -state)
+        return library.ragged_all_to_all(full, spare, *indices, axis_name=AXIS), full
 
     def indices(rank: int) -> np.ndarray:
         each = np.ones(ranks.count, np.int32)

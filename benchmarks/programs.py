@@ -31,8 +31,8 @@ def compile_both(name: str, ranks: Ranks, graphs: bool) -> tuple[dict[str, Any],
     """The two programs, whose results have been compared, and their arguments."""
     step, arguments = workloads.WORKLOADS[name](ranks.mesh)
     ours = jra.accelerate(step)
-    if workloads.WORKLOADS[name] is workloads.tree_sum:  # It measures the drop-in, not the pass.
-        ours, _ = workloads.tree_sum(ranks.mesh, jra.psum)
+    if name.endswith("of a tree"):  # These measure the drop-in, not the pass.
+        ours, _ = workloads.WORKLOADS[name](ranks.mesh, jra.psum)
     state, *others = arguments
     shardings = jax.tree.map(lambda x: x.sharding, state)
     programs = {

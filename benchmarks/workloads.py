@@ -186,14 +186,14 @@ def experts(mesh: Mesh, hidden: int = 256) -> Workload:
     )
 
 
-def tree_sum(mesh: Mesh, psum: Any = lax.psum) -> Workload:
-    """Ten sums of 300 leaves of 4 KiB."""
+def tree_sum(mesh: Mesh, psum: Any = lax.psum, *, averages: bool = False) -> Workload:
+    """Ten sums of 300 leaves of 4 KiB. Unless it `averages`, they overflow, which costs no time."""
 
     def body(leaves: Any, share: jax.Array) -> Any:
-        def average(_: Any, leaves: Any) -> Any:
-            return [leaf * share for leaf in psum(leaves, AXIS)]
+        def step(_: Any, leaves: Any) -> Any:
+            return [leaf * share if averages else leaf for leaf in psum(leaves, AXIS)]
 
-        return lax.fori_loop(0, 10, average, leaves)
+        return lax.fori_loop(0, 10, step, leaves)
 
     leaves = [draw(mesh, n, (1024 * mesh.size,), ROWS) for n in range(300)]
     share = 0 * draw(mesh, "share", (mesh.size,), ROWS) + 1 / mesh.size
@@ -227,4 +227,5 @@ WORKLOADS: dict[str, Callable[[Mesh], Workload]] = {
     "conjugate gradients": conjugate_gradients,
     "experts": experts,
     "sum of a tree": tree_sum,
+    "mean of a tree": functools.partial(tree_sum, averages=True),
 }

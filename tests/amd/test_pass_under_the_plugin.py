@@ -71,6 +71,23 @@ def combines_independent_sums(hip):
     assert (launches_in(program), len(jra.explain(program))) == (1, 3)
 
 
+def sums_a_tree_in_place_only_where_a_loop_carries_it(hip):
+    def once(leaves):
+        return jra.psum(leaves, "x")
+
+    def in_a_loop(leaves):
+        return lax.fori_loop(0, 10, lambda _, leaves: once(leaves), leaves)
+
+    mesh = mesh_of(x=2)
+    specs = dict(in_specs=jax.P("x"), out_specs=jax.P("x"), check_vma=False)
+    jra.init(timeout=100)
+    for body, donated in (once, ()), (in_a_loop, 0):
+        function = jax.jit(jax.shard_map(body, mesh=mesh, **specs), donate_argnums=donated)
+        program = function.lower([like(mesh, (2048,), "x")] * 5).compile(ALONE)
+        assert launches_in(program) == 1
+        assert not re.search(r"\[1024\]\S* (copy|fusion)\(", program.as_text())
+
+
 def moves_a_ragged_all_to_all(hip):
     def body(x, sizes, matrix):
         return lax.ragged_all_to_all(x, 0 * x, *[sizes] * 4, axis_name="x"), matrix @ matrix
@@ -165,6 +182,7 @@ def leaves_what_xla_hoists(hip):
         program = compiled(function, like(mesh, (9, 2, 64), None, "x", dtype=jnp.float32))
         (record,) = jra.explain(program)
         assert (record.algorithm, record.reason) == ("jax.lax", "XLA hoists it out of its loop")
+        assert 'custom_call_target="jax_rocm_ar' not in program.as_text()
 
 
 def lets_xla_remove_a_scan_of_one_step(hip):
@@ -195,6 +213,7 @@ def leaves_what_xla_hides(hip):
         fuses_the_norms_of_models,
         makes_the_fused_llama_of_the_plain_one,
         combines_independent_sums,
+        sums_a_tree_in_place_only_where_a_loop_carries_it,
         moves_a_ragged_all_to_all,
         keeps_the_alias_of_a_ragged_all_to_all_between_slices,
         leaves_the_slices_around_a_symmetric_call,

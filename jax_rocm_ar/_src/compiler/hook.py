@@ -26,6 +26,19 @@ def _has_our_collectives(module: Any) -> bool:
     return any(hlo.is_our_collective(i) for c in module.computations for i in c.instructions)
 
 
+def _drop_idle_meetings(module: Any) -> bool:
+    """Loops got them in case a collective would move. They cost time, and bind XLA's hands."""
+    targets = {i.custom_call_target for c in module.computations for i in c.instructions}
+    may_drop = not _has_our_collectives(module) and not donation.copied_bytes(module)
+    if not may_drop or native.ITERATION_TARGET not in targets:
+        return False
+    for computation in module.computations:
+        for index, instruction in reversed(list(enumerate(computation.instructions))):
+            if instruction.custom_call_target in native.HELPER_TARGETS:  # Nothing uses its result.
+                del computation.instructions[index]
+    return True
+
+
 def _rewrite(platform: str, serialized: bytes) -> bytes | None:
     module = schema.Module.FromString(serialized)
     if module.ByteSize() != len(serialized):
@@ -43,7 +56,7 @@ def _rewrite(platform: str, serialized: bytes) -> bytes | None:
             message = f"jax_rocm_ar: accelerate leaves {module.name} to XLA, because {objection}."
             warnings.warn(message, RuntimeWarning, stacklevel=1)
             return None
-    elif not needs_order and not is_folded:
+    elif not (needs_order or is_folded or _drop_idle_meetings(module)):
         return None
     if platform == "cpu":
         ordering.order_collectives(module)

@@ -1,7 +1,7 @@
 """Finds the devices that a call is lowered for, and writes the FFI call for them."""
 
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -57,14 +57,15 @@ class FfiCall:
         return native.backend(self.topology.platform).target_prefix + self.step.call.operation.name
 
     def emit_collective(
-        self, operands: Sequence[ir.Value], results: Sequence[ir.Type]
+        self, operands: Sequence[ir.Value], results: Sequence[ir.Type], carried: Iterable[int] = ()
     ) -> Sequence[ir.Value]:
-        # In place takes half as much of a core's cache. XLA copies an operand that is still needed.
+        """`carried` are the operands that a loop replaces by their results, which saves a copy."""
         call = self.step.call
-        may_overwrite = call.operation.reduction and not call.is_sharded
-        if self.topology.platform == "cpu" and may_overwrite and not self.step.reads_operands:
-            return self.emit(operands, results, {index: index for index in range(len(operands))})
-        return self.emit(operands, results)
+        if not call.operation.reduction or call.is_sharded or self.step.reads_operands:
+            return self.emit(operands, results)
+        # In place takes half as much of a core's cache. XLA copies an operand that is still needed.
+        in_place = range(len(operands)) if self.topology.platform == "cpu" else carried
+        return self.emit(operands, results, {index: index for index in in_place})
 
     def emit_in_place(
         self, operands: Sequence[ir.Value], results: Sequence[ir.Type], aliases: Mapping[int, int]

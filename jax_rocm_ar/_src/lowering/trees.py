@@ -95,6 +95,15 @@ def _independent_runs(operations: Sequence[Any]) -> list[list[Any]]:
     return runs
 
 
+def _is_carried(operation: Any) -> bool:
+    """Whether a loop hands its result on in the place of its operand."""
+    block = operation.block
+    if block.owner.name != "stablehlo.while":
+        return False
+    carries = zip(block.arguments, block.operations[-1].operands, strict=False)
+    return (operation.operands[0], operation.result) in carries
+
+
 def _replace(operations: Sequence[Any], call: FfiCall) -> None:
     """The call stands where the last operation did, and their users come after it."""
     dependents: set[Any] = set()
@@ -102,7 +111,9 @@ def _replace(operations: Sequence[Any], call: FfiCall) -> None:
         _add_dependents(dependents, operation, operations[-1])
     with ir.InsertionPoint(operations[-1]), operations[0].location:
         results = call.emit_collective(
-            [each.operands[0] for each in operations], [each.result.type for each in operations]
+            [each.operands[0] for each in operations],
+            [each.result.type for each in operations],
+            [index for index, each in enumerate(operations) if _is_carried(each)],
         )
     for dependent in _in_order(dependents):
         dependent.move_before(operations[-1])

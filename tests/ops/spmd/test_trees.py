@@ -1,6 +1,7 @@
 """The leaves of a pytree share launches, and have the bits that each would have alone."""
 
 import functools
+import re
 
 import jax
 import jax.numpy as jnp
@@ -116,6 +117,22 @@ def test_derivatives_and_loops_keep_a_tree_together(some_ranks, check_vma):
     some_ranks.assert_like_lax(body, tree, check_vma=check_vma)
     ours = functools.partial(body, jra)
     assert launches_in(some_ranks.compile(ours, tree, check_vma=check_vma)) == 2
+
+
+def test_every_algorithm_sums_a_tree_that_a_loop_carries_in_place(ranks):
+    names = [name for name in jra.algorithms("psum") if not is_direct(name)]
+    longest = max(round_bytes(extension(), name) for name in names)
+    tree = [random_values((ranks.count, n), "int32", n) for n in (1, 1037, longest // 2 + 5, 64)]
+
+    def twice(name, tree):
+        return lax.fori_loop(0, 2, lambda _, x: with_algorithm(name, jra.psum, x, "x"), tree)
+
+    compiled = ranks.compile(lambda tree: [twice(n, tree) for n in names], tree, check_vma=False)
+    assert launches_in(compiled) == len(names)
+    assert len(re.findall(r'_psum".*output_to_operand_aliasing', compiled.as_text())) == len(names)
+    for sums in compiled(ranks.put(tree)):
+        for result, leaf in zip(sums, tree, strict=True):
+            assert_on_every_rank(result, rank_order_sum(leaf) * np.int32(ranks.count))
 
 
 def test_calls_of_one_tree_that_depend_on_each_other_stay_apart(some_ranks):

@@ -47,11 +47,11 @@ class Dispatch {
     ForEachByThread(0, arguments().experts, [&](uint32_t expert) JRA_LAMBDA {
       shared_.totals[expert] = shared_.earlier[expert] = 0;
     });
-    if (!channels_.Agree()) return;
+    platform::BlockBarrier();
     JRA_NO_UNROLL
     do {
       Count();
-      platform::BlockBarrier();
+      if (!channels_.Agree()) return;  // Only now does it wait for the loads of the epochs.
       SendTokens();
       SendNotes();
       if (!Bulk::AwaitPeers(channels_)) return;
