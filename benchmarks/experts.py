@@ -125,9 +125,12 @@ def main() -> None:
     parser.add_argument("--rows", nargs="*", type=count, default=[1, 8, 64], help="for each peer")
     parser.add_argument("--tokens", nargs="*", type=count, default=[1, 16, 128], help="on a rank")
     parser.add_argument("--hidden", type=count, default=7168)
-    parser.add_argument("--forms", nargs="+", choices=XLA_FORMS, default=list(XLA_FORMS))
+    parser.add_argument("--forms", nargs="+", choices=XLA_FORMS, help="default: all that can run")
     arguments = parser.parse_args()
     ranks = Ranks(arguments)
+    # XLA fails in the second run of a graph whose ragged_all_to_all has several processes.
+    can_run = [form for form in XLA_FORMS if form != "in graphs" or jax.process_count() == 1]
+    arguments.forms = arguments.forms or can_run
     table = results.Results(ranks, arguments)
     for rows in arguments.rows:
         table.add(ragged(ranks, rows, arguments), rows=rows)

@@ -125,10 +125,11 @@ def contenders(model: Model) -> list[Contender]:
         transform = optax.MultiSteps(transform, case.accumulation_steps)
 
     def mean(grads: jax.Array) -> jax.Array:
-        if case.under_jit:  # The ranks' gradients lie one after the other.
+        if case.under_jit:
+            # The ranks' gradients lie one after the other. A mean loss has already scaled them.
             # On the CPU the pass folds only the sum of a new array, such as a real gradient.
             grads = jnp.abs(grads) if jax.default_backend() == "cpu" else grads
-            return grads.reshape(model.ranks.count, -1, *grads.shape[1:]).mean(0)
+            return grads.reshape(model.ranks.count, -1, *grads.shape[1:]).sum(0)
         return lax.pmean(grads, AXIS)
 
     def applying(transform: Any) -> Update:

@@ -65,16 +65,29 @@ struct FloatPair {
 #include "platform/host_device.h"
 #endif
 
-// Only AMD's compiler needs help with where to wait.
-#if !defined(JRA_PLATFORM_HIP)
 namespace jra::platform {
 
+// Only NVIDIA's caches gain from a hint: on AMD, peers do not cache the arena.
+#if !defined(JRA_PLATFORM_CUDA)
+template <typename T>
+JRA_DEVICE T LoadOnce(const std::byte* address) {
+  return LoadData<T>(address);
+}
+
+template <typename T>
+JRA_DEVICE void StoreOnce(std::byte* address, const T& value) {
+  StoreData(address, value);
+}
+#endif
+
+// Only AMD's compiler needs help with where to wait.
+#if !defined(JRA_PLATFORM_HIP)
 JRA_DEVICE void StartLoads() {}
 template <typename T>
 JRA_DEVICE void UseFromHere(T&) {}
 JRA_DEVICE uint32_t Unfused(uint32_t product) { return product; }
 JRA_DEVICE void AwaitLoads() {}
 JRA_DEVICE uint32_t LoadLowHalf(const uint64_t* flag) { return LoadFlag(flag); }
+#endif
 
 }  // namespace jra::platform
-#endif

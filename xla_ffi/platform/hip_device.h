@@ -133,17 +133,6 @@ JRA_DEVICE void UseFromHere(T& loaded) {
   loaded = BitCast<T>(raw);
 }
 
-// Peers do not cache the arena, so a hint would gain nothing.
-template <typename T>
-JRA_DEVICE T LoadOnce(const std::byte* address) {
-  return LoadData<T>(address);
-}
-
-template <typename T>
-JRA_DEVICE void StoreOnce(std::byte* address, const T& value) {
-  StoreData(address, value);
-}
-
 template <typename T>
 JRA_DEVICE T LoadFlag(const T* flag) {
   // Epochs. With an address that it takes to differ by lane, Clang keeps them and all that follows

@@ -83,16 +83,6 @@ JRA_DEVICE void StoreData(std::byte* address, const T& value) {
   CopyBytes<sizeof(T)>(address, &value);
 }
 
-template <typename T>
-JRA_DEVICE T LoadOnce(const std::byte* address) {
-  return LoadData<T>(address);
-}
-
-template <typename T>
-JRA_DEVICE void StoreOnce(std::byte* address, const T& value) {
-  StoreData(address, value);
-}
-
 // Flags acquire and release by themselves: that is free on x86, and ThreadSanitizer, which does not
 // model fences, can follow it.
 template <typename T>

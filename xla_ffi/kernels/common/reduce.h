@@ -126,32 +126,6 @@ JRA_DEVICE Word Extreme(const Words& words, const Ordering& ordering) {
   return Fold<Bits>(words, [=](Bits a, Bits b) JRA_LAMBDA { return key(b) > key(a) ? b : a; });
 }
 
-// The type is chosen here, not by a kernel for each: the branch is uniform and costs a few cycles,
-// and the build is a tenth of the size.
-template <typename Words, typename Word = typename Words::Word>
-JRA_DEVICE Word Reduce(const Reduction& reduction, const Words& words) {
-  if (!JRA_RARELY(reduction.combiner != Combiner::kSumBfloat16))
-    return SumHalves<Bf16Format>(words);
-  switch (reduction.combiner) {
-    case Combiner::kSumFloat16:
-      return SumHalves<F16Format>(words);
-    case Combiner::kSumFloat32:
-      return Sum<float>(words);
-    case Combiner::kSumFloat64:
-      return Sum<double>(words);
-    case Combiner::kSum32:
-      return Sum<uint32_t>(words);
-    case Combiner::kSum64:
-      return Sum<uint64_t>(words);
-    case Combiner::kExtreme16:
-      return Extreme<uint16_t>(words, reduction.ordering);
-    case Combiner::kExtreme32:
-      return Extreme<uint32_t>(words, reduction.ordering);
-    default:
-      return Extreme<uint64_t>(words, reduction.ordering);
-  }
-}
-
 // For kernels that only sum, and need no code for the extremes.
 template <typename Words, typename Word = typename Words::Word>
 JRA_DEVICE Word SumOfAnyType(Combiner combiner, const Words& words) {
@@ -168,6 +142,24 @@ JRA_DEVICE Word SumOfAnyType(Combiner combiner, const Words& words) {
       return Sum<uint32_t>(words);
     default:
       return Sum<uint64_t>(words);
+  }
+}
+
+// The type is chosen here, not by a kernel for each: the branch is uniform and costs a few cycles,
+// and the build is a tenth of the size.
+template <typename Words, typename Word = typename Words::Word>
+JRA_DEVICE Word Reduce(const Reduction& reduction, const Words& words) {
+  if (!JRA_RARELY(reduction.combiner != Combiner::kSumBfloat16))
+    return SumHalves<Bf16Format>(words);
+  switch (reduction.combiner) {
+    case Combiner::kExtreme16:
+      return Extreme<uint16_t>(words, reduction.ordering);
+    case Combiner::kExtreme32:
+      return Extreme<uint32_t>(words, reduction.ordering);
+    case Combiner::kExtreme64:
+      return Extreme<uint64_t>(words, reduction.ordering);
+    default:
+      return SumOfAnyType(reduction.combiner, words);
   }
 }
 

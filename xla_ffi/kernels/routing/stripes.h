@@ -31,7 +31,7 @@ class RawStripe {
   JRA_DEVICE void Load(const CombineArguments& given, uint32_t row, uint32_t stripe) {
     JRA_UNROLL
     for (uint32_t piece = 0; piece < kBytes / Piece::kBytes; ++piece) {
-      pieces_[piece] = platform::LoadData<Piece>(given.input.At(row) +
+      pieces_[piece] = platform::LoadOnce<Piece>(given.input.At(row) +
                                                  (stripe * kBytes + piece * Piece::kBytes));
     }
     if constexpr (kElement == Element::kFloat8E4m3fn) {
