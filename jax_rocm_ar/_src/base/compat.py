@@ -38,6 +38,14 @@ _PASS_STAGE = xla.PipelineStage.PRE_SCHEDULER.value
 _OUTERMOST_FRAMES = ("<module>", "_run_module_as_main", "_bootstrap")  # of a script, -m, a thread
 
 
+def _in_place_of(owner: Any, name: str) -> Callable[[Callable[..., Any]], None]:
+    """Replaces a function of JAX's by the decorated one, which gets the original first."""
+    original = getattr(owner, name)
+    return lambda new: setattr(
+        owner, name, functools.wraps(original)(lambda *a, **k: new(original, *a, **k))
+    )
+
+
 def key_value_store() -> Any:
     """The client of `jax.distributed`."""
     return distributed.global_state.client
@@ -76,10 +84,9 @@ def lower_again_for_other_devices(primitive: Primitive) -> None:
     JAX's own `prim_requires_devices_during_lowering` would refuse a program with several meshes.
     """
     if not _placed_primitives:
-        original = pxla._cached_lowering_to_hlo
 
-        @functools.wraps(original)
-        def lower(closed: Any, *args: Any, **kwargs: Any) -> Any:
+        @_in_place_of(pxla, "_cached_lowering_to_hlo")
+        def lower(original: Any, closed: Any, *args: Any, **kwargs: Any) -> Any:
             mesh, outer = context_mesh(), _lowered_jaxpr.set(closed.jaxpr)
             is_placed = mesh and _has_equation(closed.jaxpr, _is_placed)
             try:
@@ -88,21 +95,17 @@ def lower_again_for_other_devices(primitive: Primitive) -> None:
             finally:
                 _lowered_jaxpr.reset(outer)
 
-        pxla._cached_lowering_to_hlo = lower  # type: ignore[assignment]
     _placed_primitives.add(primitive)
 
 
 def after_lowering(callback: Callable[[ir.Module, Any, Sequence[bool]], None]) -> None:
     """Shows `callback` each program's module, its jaxpr, and which arguments are donated."""
-    original = mlir_lib.lower_jaxpr_to_module
 
-    @functools.wraps(original)
-    def lower(name: str, closed: Any, **kwargs: Any) -> Any:
+    @_in_place_of(mlir_lib, "lower_jaxpr_to_module")
+    def lower(original: Any, name: str, closed: Any, **kwargs: Any) -> Any:
         result = original(name, closed, **kwargs)
         callback(result.module, closed.jaxpr, kwargs["donated_args"][kwargs["num_const_args"] :])
         return result
-
-    mlir_lib.lower_jaxpr_to_module = lower  # type: ignore[assignment]
 
 
 def shardings_of(compiled: jax.stages.Compiled) -> list[Any]:
@@ -146,9 +149,9 @@ def pass_tokens_on_without_waiting(kind: type) -> None:
     A program on other devices starts a chain of its own, since the last one may be waiting for it.
     Where the two share a device, that runs them in the order of their starts.
     """
-    original = dispatch.RuntimeTokenSet.get_token_input
 
-    def get_token_input(tokens: Any, effect: Any, devices: Any) -> Any:
+    @_in_place_of(dispatch.RuntimeTokenSet, "get_token_input")
+    def get_token_input(original: Any, tokens: Any, effect: Any, devices: Any) -> Any:
         last = tokens.current_tokens.get(effect) if isinstance(effect, kind) else None
         last_devices = () if last is None else tuple(last._buf.sharding._device_assignment)
         if last_devices == tuple(devices):
@@ -157,47 +160,36 @@ def pass_tokens_on_without_waiting(kind: type) -> None:
             del tokens.current_tokens[effect]
         return original(tokens, effect, devices)
 
-    dispatch.RuntimeTokenSet.get_token_input = get_token_input  # type: ignore[assignment, method-assign]
-
 
 def keep_inside_scans(kind: type) -> None:
     """Before 0.12, `grad` moves what does not depend on the loop out of a scan, effects or not."""
     if jax.__version_info__ >= (0, 12):
         return
-    original = loops._scan_known_hoisting
 
-    @functools.wraps(original)
-    def hoist(body: Any, constants: Any, residuals: int, *rest: Any) -> Any:
+    @_in_place_of(loops, "_scan_known_hoisting")
+    def hoist(original: Any, body: Any, constants: Any, residuals: int, *rest: Any) -> Any:
         if any(isinstance(effect, kind) for effect in body.effects):
             return body, constants, [False] * residuals, []
         return original(body, constants, residuals, *rest)
 
-    loops._scan_known_hoisting = hoist
-
 
 def keep_inside_transposed_solves(kind: type) -> None:
     """`gmres` and others transpose their operator at once, and run what has no linear operand."""
-    original = solves._transpose_one_output
 
-    @functools.wraps(original)
-    def transpose(operator: Any, like: Any) -> Any:
+    @_in_place_of(solves, "_transpose_one_output")
+    def transpose(original: Any, operator: Any, like: Any) -> Any:
         if any(isinstance(effect, kind) for effect in jax.make_jaxpr(operator)(like).effects):
             return lambda x: original(operator, like)(x)
         return original(operator, like)
 
-    solves._transpose_one_output = transpose
-
 
 def before_differentiating_checkpoint(inspect_effects: Callable[[Iterable[Any]], None]) -> None:
     """Shows the effects of the function to `inspect_effects`, where JAX itself checks them."""
-    allowed: Any = effects.remat_allowed_effects
-    original = allowed.filter_not_in
 
-    def filter_not_in(found: Iterable[Any]) -> Any:
+    @_in_place_of(effects.remat_allowed_effects, "filter_not_in")
+    def filter_not_in(original: Any, found: Iterable[Any]) -> Any:
         inspect_effects(found)
         return original(found)
-
-    allowed.filter_not_in = filter_not_in
 
 
 def before_linearizing_while_loop(inspect_effects: Callable[[Iterable[Any]], None]) -> None:
@@ -330,11 +322,10 @@ def around_compilation(
 
     That also looks in the persistent cache, whose key so covers whatever `wrapper` changes.
     """
-    original = compiler.compile_or_get_cached
-    signature = inspect.signature(original)
+    signature = inspect.signature(compiler.compile_or_get_cached)
 
-    @functools.wraps(original)
-    def compile_or_get_cached(*args: Any, **kwargs: Any) -> Any:
+    @_in_place_of(compiler, "compile_or_get_cached")
+    def compile_or_get_cached(original: Any, *args: Any, **kwargs: Any) -> Any:
         given = signature.bind(*args, **kwargs).arguments
         return wrapper(
             given["computation"],
@@ -342,29 +333,22 @@ def around_compilation(
             lambda module: original(**{**given, "computation": module}),
         )
 
-    compiler.compile_or_get_cached = compile_or_get_cached
-
 
 @functools.cache
 def dispatch_in_python(is_chosen: Callable[[Any], bool]) -> None:
     """Keeps the chosen executables off the fast path of `jit`, which raises only ValueError."""
-    fastpath_data, create_cpp_call = pjit._get_fastpath_data, pxla.MeshExecutable.create_cpp_call
     verdicts: weakref.WeakKeyDictionary[Any, bool] = weakref.WeakKeyDictionary()
 
-    def unless_chosen(original: Callable[..., Any]) -> Any:
-        @functools.wraps(original)
-        def wrapped(executable: Any, *args: Any, **kwargs: Any) -> Any:
-            if isinstance(executable, pxla.MeshExecutable):
-                if executable not in verdicts:
-                    verdicts[executable] = is_chosen(executable.xla_executable)
-                if verdicts[executable]:
-                    return None
-            return original(executable, *args, **kwargs)
+    def unless_chosen(original: Any, executable: Any, *args: Any, **kwargs: Any) -> Any:
+        if isinstance(executable, pxla.MeshExecutable):
+            if executable not in verdicts:
+                verdicts[executable] = is_chosen(executable.xla_executable)
+            if verdicts[executable]:
+                return None
+        return original(executable, *args, **kwargs)
 
-        return wrapped
-
-    pjit._get_fastpath_data = unless_chosen(fastpath_data)
-    pxla.MeshExecutable.create_cpp_call = unless_chosen(create_cpp_call)  # type: ignore[method-assign]
+    _in_place_of(pjit, "_get_fastpath_data")(unless_chosen)
+    _in_place_of(pxla.MeshExecutable, "create_cpp_call")(unless_chosen)
 
 
 def _plugin(platform: str) -> Any:
@@ -421,15 +405,12 @@ def is_distributed() -> bool:
 
 def after_each_backend_starts(callback: Callable[[], None]) -> None:
     """JAX holds its lock meanwhile, so `callback` must not ask for a device itself."""
-    original = xla_bridge._init_backend
 
-    @functools.wraps(original)
-    def start(platform: str) -> Any:
+    @_in_place_of(xla_bridge, "_init_backend")
+    def start(original: Any, platform: str) -> Any:
         backend = original(platform)
         callback()
         return backend
-
-    xla_bridge._init_backend = start
 
 
 def platform_of(device: jax.Device) -> str:

@@ -33,8 +33,9 @@ def _drop_idle_meetings(module: Any) -> bool:
     if not may_drop or native.ITERATION_TARGET not in targets:
         return False
     for computation in module.computations:
-        for index, instruction in reversed(list(enumerate(computation.instructions))):
-            if instruction.custom_call_target in native.HELPER_TARGETS:  # Nothing uses its result.
+        used = {computation.root_id}.union(*(each.operand_ids for each in computation.instructions))
+        for index, each in reversed(list(enumerate(computation.instructions))):
+            if each.custom_call_target in native.HELPER_TARGETS and each.id not in used:
                 del computation.instructions[index]
     return True
 

@@ -5,9 +5,10 @@ waiting for this one's next `gather`.
 """
 
 import contextlib
+import itertools
 import os
 import secrets
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import jax
@@ -45,7 +46,7 @@ class Arenas:
         """Returns the pairs of all hosts that do not work, each with the first cause found."""
         self._module.set_members([(member.id, str(member)) for member in self._host])
         for slot, device in self._local.items():
-            with self._closing(slot, self._peers(slot), "allocating an arena"):
+            with self._closing([slot], self._peers(slot), "allocating an arena"):
                 self._module.add_device(slot, _xla_ordinal(device), hardware_ordinal(device))
                 self._module.reset(slot)
         self._map_local_peers()
@@ -54,7 +55,7 @@ class Arenas:
         # Each gather is also a barrier: all arenas are clean before the first greeting is written.
         greeting = gather(secrets.randbits(63) + 1)[0]
         for slot, peer in self._open_pairs():
-            with self._closing(slot, [peer], "a test write"):
+            with self._closing([slot], [peer], "a test write"):
                 self._module.greet(slot, peer, greeting)
         closed = self._gather_failures(gather)
         for slot in self._local:
@@ -77,22 +78,13 @@ class Arenas:
         self._failures.setdefault(self._pair(slot, peer), cause)
 
     @contextlib.contextmanager
-    def _closing(self, slot: int, peers: list[int], step: str) -> Iterator[None]:
+    def _closing(self, slots: Iterable[int], peers: list[int], step: str) -> Iterator[None]:
+        """`slots` are those of this process's devices that need the step."""
         try:
             yield
         except RuntimeError as error:
-            for peer in peers:
+            for slot, peer in itertools.product(slots, peers):
                 self._close(slot, peer, with_cure(f"{step} failed on {self._host[slot]}: {error}"))
-
-    @contextlib.contextmanager
-    def _closing_all(self, peers: list[int], step: str) -> Iterator[None]:
-        """For a step that all of this process's devices need."""
-        try:
-            yield
-        except RuntimeError as error:
-            for slot in self._local:
-                with self._closing(slot, peers, step):
-                    raise error
 
     def _gather_failures(self, gather: Callable[[Any], list[Any]]) -> dict[Pair, str]:
         closed: dict[Pair, str] = {}
@@ -104,7 +96,7 @@ class Arenas:
     def _map_local_peers(self) -> None:
         for slot, peer in self._open_pairs():
             if peer in self._local:
-                with self._closing(slot, [peer], "enabling peer access"):
+                with self._closing([slot], [peer], "enabling peer access"):
                     self._module.connect(slot, peer)
 
     def _map_other_processes(self, neighbours: Neighbours) -> None:
@@ -113,13 +105,13 @@ class Arenas:
             return
         exported = {}
         for slot in self._local:
-            with self._closing(slot, remote, "exporting the arena"):
+            with self._closing([slot], remote, "exporting the arena"):
                 exported[slot] = self._module.export_arena(slot)
-        with self._closing_all(remote, "exporting the fault board"):
+        with self._closing(self._local, remote, "exporting the fault board"):
             exported[_FAULT_BOARD] = b"", self._module.export_fault_board()
         others = sorted({self._host[slot].process for slot in remote})
         with (
-            self._closing_all(remote, "receiving handles"),
+            self._closing(self._local, remote, "receiving handles"),
             handles.swapped(neighbours, others, exported) as received,
         ):
             for theirs in received.values():
@@ -128,14 +120,14 @@ class Arenas:
             for slot, peer in self._open_pairs():
                 process = self._host[peer].process
                 if peer in received.get(process, {}):
-                    with self._closing(slot, [peer], "opening a peer's arena"):
+                    with self._closing([slot], [peer], "opening a peer's arena"):
                         self._module.import_arena(slot, peer, *received[process][peer])
                 elif process in others:
                     # With no cause here, the other process may know one and report it.
                     self._close(slot, peer, neighbours.problem)
 
     def _check_greetings(self, slot: int, greeting: int) -> None:
-        with self._closing(slot, self._peers(slot), "reading the test writes"):
+        with self._closing([slot], self._peers(slot), "reading the test writes"):
             for peer, received in enumerate(self._module.greetings(slot)):
                 if peer != slot and received != greeting:
                     self._close(
