@@ -154,6 +154,14 @@ class _Swapper:
         results = emitting.emit(editor, parts, *call)
         return dict(zip(map(id, parts), results, strict=True))
 
+    def _is_a_copy(self, part: Part) -> bool:
+        """A permutation that leaves all data in place, for which XLA's ranks would still meet."""
+        if part.instruction.opcode != "collective-permute" or len(part.operands) > 1:
+            return False
+        in_place = [(rank, rank) for rank in range(len(self._marker.devices))]
+        is_free = not part.instruction.control_predecessor_ids
+        return is_free and sorted(groups.pairs_of(part.instruction)) == in_place
+
     def _fuse_norms(self, editor: hlo.Editor) -> bool:
         graph, is_changed = Graph(editor), False
         for norm in norms.find(graph, self._reductions):
@@ -179,6 +187,8 @@ class _Swapper:
         if not launches:
             return False
         results: dict[int, list[Any]] = {}
+        for part in filter(self._is_a_copy, itertools.chain(*parts)):
+            results[id(part)] = [editor.add("copy", part.results[0], part.operands)]
         for launch in launches:
             results |= self._emit(editor, launch)
         for of_one in parts:

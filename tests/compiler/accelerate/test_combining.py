@@ -9,6 +9,7 @@ from jax import lax
 from support import Ranks, assert_bits_equal, launches_in, small_integers
 
 import jax_rocm_ar as jra
+from jax_rocm_ar._src.compiler import combining
 
 APART = {"xla_disable_hlo_passes": "cpu-all-reduce-combiner"}  # as the pass finds them on a GPU
 
@@ -42,6 +43,14 @@ def test_the_gradients_of_a_training_step_share_a_launch(options):
     assert all(f"in one launch of {len(records)} operands" in record.reason for record in records)
     assert {record.shape for record in records} == {(4, 4), (4,)}
     assert len({record.scope for record in records}) >= 3
+
+
+@pytest.mark.parametrize(("elements", "launches"), [(4096, 1), (4097, 2)])
+def test_on_the_cpu_only_small_operands_share_a_launch(elements, launches):
+    ranks = Ranks(jax.devices()[:2])
+    function = ranks.map(lambda x, y: (lax.psum(x, "x"), lax.psum(y, "x")))
+    rows = ranks.put([small_integers((2, elements), seed=seed) for seed in (0, 1)])
+    assert launches_of(function, *rows)[0] == launches
 
 
 def test_each_operation_and_group_has_its_own_launch():
@@ -91,7 +100,16 @@ def test_launches_that_would_wait_for_each_other_are_not_both_made():
     assert (count, len(records)) == (3, 4)
 
 
-def test_a_launch_holds_at_most_4_mib():
+@pytest.mark.parametrize(("pairs", "left"), [([(0, 0), (1, 1)], 0), ([(1, 1)], 1)])
+def test_a_permutation_that_changes_nothing_becomes_a_copy(pairs, left):
+    ranks = Ranks(jax.devices()[:2])
+    function = ranks.map(lambda x: lax.psum(2 * lax.ppermute(x, "x", pairs), "x") + x)
+    _, records = launches_of(function, ranks.put(small_integers((2, 5))))
+    assert [record.op for record in records].count("ppermute") == left
+
+
+def test_a_launch_holds_at_most_4_mib(monkeypatch):
+    monkeypatch.setattr(combining, "_CPU_OPERAND_BYTES", 1 << 30)  # as on a GPU
     ranks = Ranks(jax.devices()[:2])
     rows = [np.full((2, 1 << 16), n, np.float32) for n in range(18)]
     count, records = launches_of(ranks.map(lambda *xs: lax.psum(xs, "x")), *ranks.put(rows))
