@@ -197,6 +197,8 @@ def lets_xla_remove_a_scan_of_one_step(hip):
     program = compiled(accumulate, like(mesh, (1, 2, 64), None, "x", dtype=jnp.float32))
     assert " while(" not in program.as_text()
     assert launches_in(program) == 1
+    alone = compiled(lambda x: lax.map(jnp.exp, x), like(mesh, (1, 2, 64), None, "x"))
+    assert 'custom_call_target="jax_rocm_ar' not in alone.as_text()
 
 
 def leaves_what_xla_hides(hip):

@@ -14,8 +14,8 @@ from jax_rocm_ar._src.base import compat, sites
 from jax_rocm_ar._src.base.errors import CollectiveError
 from jax_rocm_ar._src.model import Call, Unsuitable, options
 
+FALLBACK_KEY = "jra_fallback"  # of a frontend attribute, for a label that XLA would drop
 # The operation, its bytes, the reason and the line.
-FALLBACK_KEY = "jax_rocm_ar_fallback"
 FALLBACK_LABEL = re.compile(r"jax_rocm_ar\[(\w+) (\d+) ([^\]]*)\]\[([^\]]*)\]")
 
 
