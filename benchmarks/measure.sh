@@ -7,16 +7,23 @@ cd "$(dirname "$0")/.."
 to=$PWD/benchmarks/results
 mkdir -p "$to"
 
-devices() { NCCL_MAX_CTAS=16 timeout 400 tools/several_devices.sh "$1" python "${@:2}"; }
+devices() { NCCL_MAX_CTAS=${NCCL_MAX_CTAS:-16} timeout 400 tools/several_devices.sh "$1" python "${@:2}"; }
 processes() { timeout 400 python -P -m jax_rocm_ar launch --share-gpu -n "$@"; }
 bench=(-m jax_rocm_ar bench --ops psum --graphs both)
+
+# Takes a table, a number of ranks and a command.
+in_both_set_ups() {
+  devices "${@:2}" --json "$to/$1.$2.json"
+  processes "${@:2}" --json "$to/$1.processes.$2.json"
+}
 
 # Each of these takes a number of ranks.
 one_process() { devices "$1" -P "${bench[@]}" --sizes 16K 1M --json "$to/one_process.$1.json"; }
 between_processes() { processes "$1" "${bench[@]}" --sizes 16K 1M 8M --json "$to/processes.$1.json"; }
 norm() { processes "$1" benchmarks/norm.py --json "$to/norm.$1.json"; }
-ragged() { processes "$1" benchmarks/experts.py --tokens --json "$to/ragged.$1.json"; }
-experts() { processes "$1" benchmarks/experts.py --rows --json "$to/experts.$1.json"; }
+ragged() { in_both_set_ups ragged "$1" benchmarks/experts.py --tokens; }
+experts() { in_both_set_ups experts "$1" benchmarks/experts.py --rows; }
+programs() { in_both_set_ups programs "$1" benchmarks/programs.py; }
 halos() { processes "$1" benchmarks/symmetric.py --columns 1024 --sizes --json "$to/halos.$1.json"; }
 
 symmetric_sums() {
@@ -25,7 +32,9 @@ symmetric_sums() {
 
 optimizers() {
   NCCL_MAX_CTAS=$((128 / $1)) XLA_PYTHON_CLIENT_MEM_FRACTION=0.1 processes "$1" \
-    benchmarks/optimizers.py --json "$to/optimizers.$1.json"
+    benchmarks/optimizers.py --layers 4 --json "$to/optimizers.$1.json"
+  (($1 == 4)) || return 0
+  NCCL_MAX_CTAS=32 devices 4 benchmarks/optimizers.py --layers 4 --json "$to/optimizers.devices.4.json"
 }
 
 models() {
@@ -36,8 +45,6 @@ models() {
   processes 4 benchmarks/models.py --json "$to/models.processes.4.json"
   devices 4 benchmarks/models.py --shape llama-3-8b --json "$to/models.with_8b.4.json"
 }
-
-programs() { devices "$1" benchmarks/programs.py --json "$to/programs.$1.json"; }
 
 cpu() {
   export JAX_PLATFORMS=cpu
