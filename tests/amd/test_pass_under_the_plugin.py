@@ -119,7 +119,8 @@ def keeps_the_alias_of_a_ragged_all_to_all_between_slices(hip):
 def leaves_the_slices_around_a_symmetric_call(hip):
     def body(x, peers):
         buffer.put(x[0, :2], "x", peer=peers[0])
-        return x.at[0, :2].set(buffer.in_order(x[0, :2]))
+        x = x.at[0, :2].set(buffer.in_order(x[0, :2]))
+        return lax.map(buffer.in_order, x.reshape(2, 256))  # XLA would fuse these larger slices.
 
     jra.init(timeout=100)
     mesh = mesh_of(x=2)
@@ -166,19 +167,20 @@ def folds_the_gradients_into_an_optimizer_with_no_switch(hip):
     assert not re.search(r"\[1048576\]\S* (copy|subtract)\(", program.as_text())
 
 
+def accumulating(mesh):
+    def step(total, part):
+        return total + place(mesh, lax.reduce_sum(part, [0])), None
+
+    return lambda parts: lax.scan(step, jnp.zeros(64), parts)[0]
+
+
 def leaves_what_xla_hoists(hip):
     mesh = mesh_of(x=2)
-
-    def accumulate(parts):
-        def step(total, part):
-            return total + place(mesh, lax.reduce_sum(part, [0])), None
-
-        return lax.scan(step, jnp.zeros(64), parts)[0]
 
     def stack(parts):
         return lax.map(lambda part: place(mesh, lax.reduce_sum(part, [0])), parts)
 
-    for function in accumulate, stack:
+    for function in accumulating(mesh), stack:
         program = compiled(function, like(mesh, (9, 2, 64), None, "x", dtype=jnp.float32))
         (record,) = jra.explain(program)
         assert (record.algorithm, record.reason) == ("jax.lax", "XLA hoists it out of its loop")
@@ -188,13 +190,7 @@ def leaves_what_xla_hoists(hip):
 def lets_xla_remove_a_scan_of_one_step(hip):
     mesh = mesh_of(x=2)
 
-    def accumulate(parts):
-        def step(total, part):
-            return total + place(mesh, lax.reduce_sum(part, [0])), None
-
-        return lax.scan(step, jnp.zeros(64), parts)[0]
-
-    program = compiled(accumulate, like(mesh, (1, 2, 64), None, "x", dtype=jnp.float32))
+    program = compiled(accumulating(mesh), like(mesh, (1, 2, 64), None, "x", dtype=jnp.float32))
     assert " while(" not in program.as_text()
     assert launches_in(program) == 1
     alone = compiled(lambda x: lax.map(jnp.exp, x), like(mesh, (1, 2, 64), None, "x"))
