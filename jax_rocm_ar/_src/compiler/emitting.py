@@ -154,9 +154,9 @@ def emit_ragged(
         """See `FfiCall.emit_in_place`."""
         return editor.add("opt-barrier", value.shape, [value]) if in_place else value
 
-    aliasing = {"output_operand_aliasing": [{"operand_index": 1}] * in_place}
+    operands, aliases = list(map(unfused, operands)), [{"operand_index": 1}] * in_place
     (result,) = add_call(
-        editor, part, target, attributes, [*map(unfused, operands)], shapes, **aliasing
+        editor, part, target, attributes, operands, shapes, output_operand_aliasing=aliases
     )
     return emitter.lay_out(unfused(result), hlo.major_to_minor(part.results[0]))
 

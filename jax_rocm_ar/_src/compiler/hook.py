@@ -29,8 +29,9 @@ def _has_our_collectives(module: Any) -> bool:
 def _drop_idle_meetings(module: Any) -> bool:
     """Loops got them in case a collective would move. They cost time, and bind XLA's hands."""
     targets = {i.custom_call_target for c in module.computations for i in c.instructions}
-    may_drop = not _has_our_collectives(module) and not donation.copied_bytes(module)
-    if not may_drop or native.LOOP_END_TARGET not in targets:
+    if native.LOOP_END_TARGET not in targets:
+        return False
+    if _has_our_collectives(module) or donation.copied_bytes(module):
         return False
     for computation in module.computations:
         used = {computation.root_id}.union(*(each.operand_ids for each in computation.instructions))

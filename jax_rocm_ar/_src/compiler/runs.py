@@ -93,6 +93,7 @@ def _is_scan_of_one(loop: Any) -> bool:
     """XLA puts the body of such a loop in its place, unless that has a call with a side effect."""
     condition, body = (region.blocks[0] for region in loop.regions)
     (verdict,) = condition.operations[-1].operands
+    compared = _operands_of("stablehlo.compare", verdict)
     counters = zip(
         loop.operands,
         condition.arguments,
@@ -101,7 +102,7 @@ def _is_scan_of_one(loop: Any) -> bool:
         strict=True,
     )
     for start, tested, counter, following in counters:
-        match _operands_of("stablehlo.compare", verdict), _operands_of("stablehlo.add", following):
+        match compared, _operands_of("stablehlo.add", following):
             case [left, bound], [before, step] if left == tested and before == counter:
                 is_less = "LT" in str(verdict.owner.attributes["comparison_direction"])
                 return is_less and all(map(_is_constant, (start, step, bound), (0, 1, 1)))

@@ -14,13 +14,12 @@ import jax
 import numpy as np
 from jax.extend.core import Effect, Primitive
 from jax.extend.mlir import ir
-from jax.extend.mlir.dialects import stablehlo
 from jax.interpreters import ad, batching, mlir
 
 from jax_rocm_ar._src.base import compat
 from jax_rocm_ar._src.base.errors import CollectiveError
 from jax_rocm_ar._src.lowering.origin import Origin
-from jax_rocm_ar._src.lowering.placement import Placement, place, placed_primitive
+from jax_rocm_ar._src.lowering.placement import Placement, place, placed_primitive, unfused
 from jax_rocm_ar._src.model import ENUMS, Call, Choice, Groups, Step, Unsuitable, register
 from jax_rocm_ar._src.planning import planner
 from jax_rocm_ar._src.symmetric.spec import Spec
@@ -195,7 +194,7 @@ def _lower(
 def _unfused(value: ir.Value) -> ir.Value:
     """XLA's GPU compiler fuses a call with the slices around it, and aborts if it has a token."""
     is_small = math.prod(ir.RankedTensorType(value.type).shape) <= 2  # a scalar, or the id
-    return value if is_small else stablehlo.OptimizationBarrierOp([value]).results[0]
+    return value if is_small else unfused([value])[0]
 
 
 def _refuse(cure: str, *_: Any, request: Request) -> None:
