@@ -1,6 +1,7 @@
 """The whole programs of workloads.py, plain and accelerated.
 
-Runs alone or under `jax-rocm-ar launch`. On a GPU each runs with graphs and without.
+Runs alone or under `jax-rocm-ar launch`. On a GPU each runs with graphs and without. Their floor,
+"dispatch alone", is a program that takes the same arrays and returns its state untouched.
 """
 
 import argparse
@@ -27,27 +28,28 @@ def _distance(ours: Any, theirs: Any) -> jax.Array:
     return jnp.max(jnp.stack(jax.tree.leaves(jax.tree.map(relative, ours, theirs))))
 
 
-def compile_both(name: str, ranks: Ranks, graphs: bool) -> tuple[dict[str, Any], tuple[Any, ...]]:
-    """The two programs, whose results have been compared, and their arguments."""
+def contenders(name: str, ranks: Ranks, graphs: bool) -> tuple[dict[str, Any], tuple[Any, ...]]:
+    """The floor, the two programs, whose results have been compared, and their arguments."""
     step, arguments = workloads.WORKLOADS[name](ranks.mesh)
     ours = jra.accelerate(step)
     if name.endswith("of a tree"):  # These measure the drop-in, not the pass.
         ours, _ = workloads.WORKLOADS[name](ranks.mesh, jra.psum)
     state, *others = arguments
     shardings = jax.tree.map(lambda x: x.sharding, state)
-    programs = {
-        label: jax.jit(function, donate_argnums=0, out_shardings=shardings)
-        .lower(*arguments)
-        .compile({} if graphs else NO_GRAPHS)
-        for label, function in {"plain": step, "ours": ours}.items()
-    }
+
+    def compiled(function: Any, **options: Any) -> Any:
+        jitted = jax.jit(function, donate_argnums=0, out_shardings=shardings, **options)
+        return jitted.lower(*arguments).compile({} if graphs else NO_GRAPHS)
+
+    programs = {"plain": compiled(step), "ours": compiled(ours)}
     plain, accelerated = (
         jax.block_until_ready(program(jax.tree.map(jnp.copy, state), *others))
         for program in programs.values()
     )
     if not (distance := _distance(accelerated, plain)) <= TOLERANCE:
         raise SystemExit(f"{name}: the results differ by {distance:.1%}. Please report this.")
-    return programs, arguments
+    floor = compiled(lambda state, *_: jax.lax.optimization_barrier(state), keep_unused=True)
+    return {"dispatch alone": floor, **programs}, arguments
 
 
 def main() -> None:
@@ -62,7 +64,7 @@ def main() -> None:
     on_cpu = jax.default_backend() == "cpu"
     for name in arguments.programs:
         for graphs in [True] if on_cpu else [True, False]:
-            programs, arrays = compile_both(name, ranks, graphs)
+            programs, arrays = contenders(name, ranks, graphs)
             algorithms = [record.algorithm for record in jra.explain(programs["ours"])]
             moved = f"{len(algorithms) - algorithms.count('jax.lax')} of {len(algorithms)}"
             samples = results.microseconds(ranks, programs, 1, *arrays)
