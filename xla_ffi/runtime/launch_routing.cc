@@ -34,10 +34,10 @@ Rows PlacesOf(const Routing& routing, const Group& group, Bytes choices) {
 }
 
 // As few rounds for each block as will do, and then batches as small as those allow.
-Schedule ScheduleOf(const Routing& routing, uint32_t parts, size_t row_bytes, uint32_t max_blocks) {
+Schedule ScheduleOf(const Routing& routing, uint32_t parts, size_t row_bytes, uint32_t parcel_bytes,
+                    uint32_t max_blocks) {
   const uint32_t stride = RoundUp(std::min<size_t>(row_bytes, kPartBytes), kTileWordBytes);
-  const uint32_t most_tokens =
-      std::min(platform::kBulkRegionBytes / stride, kMaxChoices / routing.choices);
+  const uint32_t most_tokens = std::min(parcel_bytes / stride, kMaxChoices / routing.choices);
   Require(size_t{routing.tokens} * parts <= kMaxCount, "it has too many tokens");
   const uint32_t blocks = ClampBlocks(max_blocks);
   const uint32_t turns = DivideUp(DivideUp(routing.tokens, most_tokens) * parts, blocks);
@@ -119,7 +119,8 @@ void LaunchDispatch(const Device& device, platform::Stream stream, const Group& 
   const size_t longest = std::max(tokens.input.row_bytes, scales.input.row_bytes);
   const DispatchArguments arguments = {
       .group = group,
-      .schedule = ScheduleOf(routing, PartsUpTo(scales), longest, call.max_blocks),
+      .schedule = ScheduleOf(routing, PartsUpTo(scales), longest, platform::kBulkRegionBytes,
+                             call.max_blocks),
       .cargo = {tokens, scales},
       .experts = static_cast<uint32_t>(rank_experts * group.size),
       .rank_experts = Divisor::Of(rank_experts),
@@ -150,10 +151,10 @@ void LaunchCombine(const Device& device, platform::Stream stream, const Group& g
           "its rows are not made of whole, aligned words, or their sizes do not match");
   const uint32_t stripes = hidden / kStripeColumns, sum_bytes = hidden * sizeof(float);
   const Schedule schedule =
-      ScheduleOf(routing, DivideUp(sum_bytes, kPartBytes), sum_bytes, call.max_blocks);
+      ScheduleOf(routing, DivideUp(sum_bytes, kPartBytes), sum_bytes, kSumsBytes, call.max_blocks);
   // The host's caches do better with one token's rows at a time.
   const uint32_t wave_tokens =
-      platform::kIsGpu ? DivideUp(schedule.batch_tokens, kWaves / (group.size - 1)) : 1;
+      platform::kIsGpu ? DivideUp(schedule.batch_tokens, kWaves / group.size) : 1;
   const CombineArguments arguments = {.group = group,
                                       .schedule = schedule,
                                       .input = input,

@@ -29,6 +29,10 @@ static_assert(kCombinedColumns % kStripeColumns == 0);
 // How much of a token travels in one round. The host has one block, and so no use for small parts.
 inline constexpr uint32_t kPartBytes = platform::kIsGpu ? kTileBytes : 32 << 10;
 
+// The most sums of one round for one rank. A block's own must fit in CUDA's shared memory.
+inline constexpr uint32_t kSumsBytes = platform::kIsGpu ? 30 << 10 : platform::kBulkRegionBytes;
+static_assert(kPartBytes <= kSumsBytes && kSumsBytes <= platform::kBulkRegionBytes);
+
 struct Rows {
   std::byte* base;
   uint32_t count;
@@ -97,7 +101,7 @@ struct CombineArguments {
   Element output_element;
   uint32_t stripes;       // in a row
   Divisor scale_stripes;  // that share a scale
-  Divisor wave_tokens;    // of one peer, whose sums a wave makes in one go
+  Divisor wave_tokens;    // of one rank, whose sums a wave makes in one go
   uint64_t poison;
 };
 

@@ -35,6 +35,7 @@ class Combine {
     float weights[kMaxRanks][kMaxChoices];
     uint32_t places[kMaxRanks][kMaxChoices];
     uint32_t senders[kMaxChoices];  // by token of this rank's batch: a bit for each rank
+    alignas(16) Floats own_sums[kSumsBytes / Sums::kBytes];  // the parcel to itself
   };
 
   JRA_DEVICE Combine(const Arguments& arguments, Channels<AnyCall>& channels, Shared& shared)
@@ -110,13 +111,13 @@ class Combine {
   // For a whole wave. Calls `use(token, sums)` for each of `rank`'s tokens [first, end) that has
   // rows here. The sums are of `stripe` in this round's part, and the same lane's next ones; those
   // past the end repeat the last. The loads in flight may belong to several tokens.
-  template <typename Raw, uint32_t kStripes, typename Use>
+  template <typename Raw, typename Use>
   JRA_DEVICE void SumRows(uint32_t rank, uint32_t first, uint32_t end, uint32_t stripe,
                           Use use) const {
     constexpr uint32_t kRows = !platform::kIsGpu ? 1 : Raw::kBytes == sizeof(Stripe) ? 2 : 4;
-    Stripe sums[kStripes] = {};
+    Stripe sums[kStripesInFlight] = {};
     uint32_t token = kNoToken;
-    const auto add = [&](uint32_t choice, const Raw(&raws)[kStripes]) JRA_LAMBDA {
+    const auto add = [&](uint32_t choice, const Raw(&raws)[kStripesInFlight]) JRA_LAMBDA {
       const uint32_t next = arguments().schedule.choices.Into(choice);
       if (token != next && token != kNoToken) {
         use(token, sums);
@@ -126,10 +127,11 @@ class Combine {
       token = next;
       const float weight = shared_.weights[rank][choice];
       JRA_UNROLL
-      for (uint32_t i = 0; i < kStripes; ++i) sums[i] += raws[i].Weighted(arguments(), weight);
+      for (uint32_t i = 0; i < kStripesInFlight; ++i)
+        sums[i] += raws[i].Weighted(arguments(), weight);
     };
     const auto add_some = [&](Found& found) JRA_LAMBDA {
-      Raw raws[kRows][kStripes];
+      Raw raws[kRows][kStripesInFlight];
       Found loaded = found;
       uint32_t choice = 0;
       JRA_UNROLL
@@ -138,7 +140,7 @@ class Combine {
         if (!loaded.empty()) choice = loaded.Take();
         const Arguments& given = arguments();
         JRA_UNROLL
-        for (uint32_t i = 0; i < kStripes; ++i) {
+        for (uint32_t i = 0; i < kStripesInFlight; ++i) {
           row[i].Load(given, shared_.places[rank][choice],
                       Min(FirstStripe() + stripe + i * platform::kWaveSize, given.stripes - 1));
         }
@@ -158,8 +160,9 @@ class Combine {
   }
 
   template <typename Raw>
-  JRA_DEVICE void SendSums(uint32_t peer, uint32_t share) const {
-    std::byte* const parcel = Parcels(channels_).To(peer);
+  JRA_DEVICE void SendSums(uint32_t rank, uint32_t share) const {
+    const bool is_own = rank == channels_.group().rank;
+    std::byte* const parcel = Parcels(channels_).To(is_own ? 0 : PeerOf(channels_.group(), rank));
     const uint32_t count = arguments().wave_tokens.value;
     const uint32_t first = share * count, end = Min(first + count, batch().tokens);
     JRA_NO_UNROLL
@@ -170,41 +173,48 @@ class Combine {
           const uint32_t stripe = start + Lane() + i * platform::kWaveSize;
           JRA_UNROLL
           for (uint32_t word = 0; word < Stripe::kWords && stripe < Stripes(); ++word) {
-            platform::StoreData(parcel + WordOf(token, stripe, word) * Sums::kBytes,
-                                sums[i].words[word]);
+            const uint32_t index = WordOf(token, stripe, word);
+            if (is_own) {
+              shared_.own_sums[index] = sums[i].words[word];
+            } else {
+              platform::StoreData(parcel + index * Sums::kBytes, sums[i].words[word]);
+            }
           }
         }
       };
-      SumRows<Raw, kStripesInFlight>(RankOf(channels_.group(), peer), first, end, start + Lane(),
-                                     send);
+      SumRows<Raw>(rank, first, end, start + Lane(), send);
     }
   }
 
   JRA_DEVICE void SendSums() const {
     const uint32_t shares = arguments().wave_tokens.Into(batch().tokens - 1) + 1;
-    ForEachByWave(
-        arguments().group.size - 1, shares, [&](uint32_t peer, uint32_t share) JRA_LAMBDA {
-          WithRawStripe(arguments().input_element,
-                        [&](auto raw) JRA_LAMBDA { SendSums<decltype(raw)>(peer, share); });
-        });
+    ForEachByWave(arguments().group.size, shares, [&](uint32_t rank, uint32_t share) JRA_LAMBDA {
+      WithRawStripe(arguments().input_element,
+                    [&](auto raw) JRA_LAMBDA { SendSums<decltype(raw)>(rank, share); });
+    });
   }
 
   JRA_DEVICE void SendSenders() const {
     ForEachByThread(0, batch().tokens * kMaxRanks, [&](uint32_t index) JRA_LAMBDA {
       const Arguments& given = arguments();
-      const uint32_t peer = index % kMaxRanks, token = index / kMaxRanks;
-      if (peer + 1 >= given.group.size) return;
+      const uint32_t rank = index % kMaxRanks, token = index / kMaxRanks;
+      if (rank >= given.group.size) return;
       uint32_t has_rows = false;
       ForEachChoice(given.schedule, token, [&](uint32_t choice) JRA_LAMBDA {
-        has_rows |= shared_.places[RankOf(given.group, peer)][choice] < given.input.count;
+        has_rows |= shared_.places[rank][choice] < given.input.count;
       });
-      Parcels(channels_).SendNote(peer, kFirstOtherNote + token, {has_rows, 0});
+      if (rank == given.group.rank) {
+        shared_.senders[token] = has_rows << rank;
+      } else {
+        Parcels(channels_).SendNote(PeerOf(given.group, rank), kFirstOtherNote + token,
+                                    {has_rows, 0});
+      }
     });
   }
 
   JRA_DEVICE void ReceiveSenders() const {
     ForEachByThread(0, batch().tokens, [&](uint32_t token) JRA_LAMBDA {
-      uint32_t senders = 0;
+      uint32_t senders = shared_.senders[token];
       Parcels(channels_).ForEachNote(kFirstOtherNote + token,
                                      [&](uint32_t rank, Note note)
                                          JRA_LAMBDA { senders |= note.first << rank; });
@@ -213,10 +223,10 @@ class Combine {
   }
 
   // A rank that has no rows counts as +0, which changes no sum that began from +0.
-  JRA_DEVICE Stripe Total(uint32_t token, uint32_t stripe, const Stripe& own) const {
+  JRA_DEVICE Stripe Total(uint32_t token, uint32_t stripe) const {
     const Group& group = channels_.group();
     const uint32_t senders = platform::Uniform(shared_.senders[token]);
-    Stripe sums[kMaxPeers] = {}, total = {};
+    Stripe sums[kMaxPeers] = {}, own = {}, total = {};
     ForEachPeer<AnyCall>(group, AllPeers{}, [&](uint32_t peer) JRA_LAMBDA {
       if (!(senders >> RankOf(group, peer) & 1)) return;
       JRA_UNROLL
@@ -225,6 +235,10 @@ class Combine {
             Bulk::From(group, peer, channels_.epoch(peer), WordOf(token, stripe, word)));
       }
     });
+    JRA_UNROLL
+    for (uint32_t word = 0; word < Stripe::kWords && senders >> group.rank & 1; ++word) {
+      own.words[word] = shared_.own_sums[WordOf(token, stripe, word)];
+    }
     if (group.rank == 0) total = own;
     ForEachPeer<AnyCall>(group, AllPeers{}, [&](uint32_t peer) JRA_LAMBDA {
       total += sums[peer];
@@ -233,17 +247,11 @@ class Combine {
     return total;
   }
 
-  // This rank's rows come first, since the registers cannot hold them beside all peers' sums.
   JRA_DEVICE void AddSums() const {
     const auto add = [&](uint32_t wave, uint32_t token) JRA_LAMBDA {
       const uint32_t stripe = wave * platform::kWaveSize + Lane();
-      Stripe own = {};
-      WithRawStripe(arguments().input_element, [&](auto raw) JRA_LAMBDA {
-        SumRows<decltype(raw), 1>(arguments().group.rank, token, token + 1, stripe,
-                                  [&](uint32_t, const auto& sums) JRA_LAMBDA { own = sums[0]; });
-      });
       if (stripe >= Stripes()) return;
-      const Stripe total = Total(token, stripe, own);
+      const Stripe total = Total(token, stripe);
       const Arguments& given = arguments();
       const Columns<Words::kAligned> result(given.output.At(batch().first_token + token),
                                             given.output_element, 0,

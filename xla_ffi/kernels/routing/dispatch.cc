@@ -29,6 +29,7 @@ class Dispatch {
     uint32_t earlier[kMaxExperts];
     // By rank, and then by expert of this one: its total, and later its first row.
     uint32_t starts[kMaxExperts];
+    alignas(16) uint32_t wave_rows[kWaves];  // of the experts that each wave looks at
     // By rank, for each choice of its batch: the expert; the number noted, and later the row.
     alignas(16) uint32_t experts[kMaxRanks][kMaxChoices];
     uint32_t places[kMaxRanks][kMaxChoices];
@@ -57,8 +58,7 @@ class Dispatch {
       if (!Bulk::AwaitPeers(channels_)) return;
       ReceiveNotes();
       platform::BlockBarrier();
-      if (IsFirstRound() && WaveIndex() == 0) FindStarts();
-      platform::BlockBarrier();
+      if (IsFirstRound()) FindStarts();
       FindPlaces();
       platform::BlockBarrier();
       ReceiveTokens();
@@ -179,18 +179,34 @@ class Dispatch {
     });
   }
 
-  // For one wave, a lane for each expert.
+  // For the whole block. Adds each thread's `size` to `rows`, and returns the total up to its own.
+  JRA_DEVICE uint32_t AddRows(uint32_t size, uint32_t& rows) const {
+    RunningTotal in_wave;
+    uint32_t end = rows + in_wave.Add(size);
+    if (platform::Recompute(Lane()) == 0) shared_.wave_rows[WaveIndex()] = in_wave.total();
+    platform::BlockBarrier();
+    const uint32_t own = platform::Recompute(platform::ThreadIndex()) / platform::kWaveSize;
+    JRA_UNROLL
+    for (uint32_t wave = 0; wave < kWaves; ++wave) {
+      end += wave < own ? shared_.wave_rows[wave] : 0;
+      rows += shared_.wave_rows[wave];
+    }
+    return end;
+  }
+
+  // A thread for each expert.
   JRA_DEVICE void FindStarts() const {
-    RunningTotal rows;
+    uint32_t rows = 0;
     JRA_NO_UNROLL
-    for (uint32_t first = 0; first < arguments().rank_experts.value; first += platform::kWaveSize) {
+    for (uint32_t first = 0; first < arguments().rank_experts.value;
+         first += platform::kMaxThreads) {
       const Arguments& given = arguments();
-      const uint32_t expert = first + Lane(), stride = given.rank_experts.value;
-      const uint32_t past = expert < stride ? given.experts : 0;
+      const uint32_t expert = first + platform::Recompute(platform::ThreadIndex());
+      const uint32_t stride = given.rank_experts.value, past = expert < stride ? given.experts : 0;
       uint32_t size = 0;
       JRA_NO_UNROLL
       for (uint32_t index = expert; index < past; index += stride) size += shared_.starts[index];
-      const uint32_t end = rows.Add(size), capacity = given.cargo[0].output.count;
+      const uint32_t end = AddRows(size, rows), capacity = given.cargo[0].output.count;
       if (expert < stride && platform::BlockIndex() == 0) {
         StoreNumber(given.group_sizes, expert, Min(end, capacity) - Min(end - size, capacity));
       }
@@ -201,10 +217,11 @@ class Dispatch {
         shared_.starts[index] = start;
         start += total;
       }
+      platform::BlockBarrier();
     }
-    if (platform::BlockIndex() == 0 && Lane() == 0) {
+    if (platform::BlockIndex() == 0 && platform::Recompute(platform::ThreadIndex()) == 0) {
       const Arguments& given = arguments();
-      StoreNumber(given.dropped, 0, rows.total() - Min(rows.total(), given.cargo[0].output.count));
+      StoreNumber(given.dropped, 0, rows - Min(rows, given.cargo[0].output.count));
     }
   }
 
