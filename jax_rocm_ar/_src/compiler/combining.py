@@ -15,9 +15,6 @@ from jax_rocm_ar._src.lowering.attributes import Attributes
 from jax_rocm_ar._src.model import Step
 from jax_rocm_ar._src.planning import combining
 
-# A launch is cheap there, and a larger operand gains more by being used while it is in the cache.
-_CPU_OPERAND_BYTES = 16 << 10
-
 
 class Move(NamedTuple):
     """A part that our kernels can take, as it would run alone."""
@@ -57,10 +54,10 @@ def _tie(needs: dict[int, list[int]], moves: Sequence[Move], launch_id: int) -> 
 
 def launches(editor: hlo.Editor, moves: Sequence[Move], marker: Marker) -> list[Launch]:
     kinds = collections.defaultdict(list)
-    found, on_cpu = [], marker.topology.platform == "cpu"
+    found = []
     for move in moves:
         kind = combining.kind_of(move.step.call)
-        gains = not on_cpu or move.step.call.shard_bytes <= _CPU_OPERAND_BYTES
+        gains = combining.is_worth_delaying(move.step.call, marker.topology)
         if kind and gains and not move.part.instruction.control_predecessor_ids:
             kinds[kind].append(move)
         else:

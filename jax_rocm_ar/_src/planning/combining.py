@@ -9,6 +9,8 @@ from jax_rocm_ar._src.planning import planner
 _OPERAND_BYTES = 256 << 10
 # All operands and results of a launch are alive at once, so this bounds the extra memory.
 _LAUNCH_BYTES = 4 << 20
+# A launch is cheap there, and a larger operand gains more by being used while it is in the cache.
+_CPU_DELAYED_BYTES = 16 << 10
 
 
 def kind_of(call: Call) -> Hashable:
@@ -16,6 +18,11 @@ def kind_of(call: Call) -> Hashable:
     if call.shard_bytes > _OPERAND_BYTES or call.ranks == 1 or call.fields:
         return None
     return call.operation, call.groups, call.pairs
+
+
+def is_worth_delaying(call: Call, topology: Topology) -> bool:
+    """Whether a call that could run now should wait for others, to share their launch."""
+    return topology.platform != "cpu" or call.shard_bytes <= _CPU_DELAYED_BYTES
 
 
 def _packs(calls: Sequence[Call]) -> Iterator[list[int]]:
