@@ -1,7 +1,6 @@
 """The whole programs of workloads.py, plain and accelerated.
 
-Runs alone or under `jax-rocm-ar launch`. On a GPU each runs with graphs and without. Their floor,
-"dispatch alone", is a program that takes the same arrays and returns its state untouched.
+Runs alone or under `jax-rocm-ar launch`. On a GPU each runs with graphs and without.
 """
 
 import argparse
@@ -28,8 +27,8 @@ def _distance(ours: Any, theirs: Any) -> jax.Array:
     return jnp.max(jnp.stack(jax.tree.leaves(jax.tree.map(relative, ours, theirs))))
 
 
-def contenders(name: str, ranks: Ranks, graphs: bool) -> tuple[dict[str, Any], tuple[Any, ...]]:
-    """The floor, the two programs, whose results have been compared, and their arguments."""
+def contenders(name: str, ranks: Ranks, graphs: bool, floor: bool) -> tuple[dict[str, Any], Any]:
+    """The programs, whose results have been compared, and their arguments."""
     step, arguments = workloads.WORKLOADS[name](ranks.mesh)
     ours = jra.accelerate(step)
     if name.endswith("of a tree"):  # These measure the drop-in, not the pass.
@@ -48,8 +47,10 @@ def contenders(name: str, ranks: Ranks, graphs: bool) -> tuple[dict[str, Any], t
     )
     if not (distance := _distance(accelerated, plain)) <= TOLERANCE:
         raise SystemExit(f"{name}: the results differ by {distance:.1%}. Please report this.")
-    floor = compiled(lambda state, *_: jax.lax.optimization_barrier(state), keep_unused=True)
-    return {"dispatch alone": floor, **programs}, arguments
+    if floor:
+        idle = compiled(lambda state, *_: jax.lax.optimization_barrier(state), keep_unused=True)
+        programs = {"dispatch alone": idle, **programs}
+    return programs, arguments
 
 
 def main() -> None:
@@ -57,6 +58,9 @@ def main() -> None:
     results.add_arguments(parser)
     names = list(workloads.WORKLOADS)
     parser.add_argument("--programs", nargs="+", choices=names, default=names, metavar="NAME")
+    parser.add_argument(
+        "--floor", action="store_true", help="also time a program that only takes the same arrays"
+    )
     arguments = parser.parse_args()
     request_cpu_devices(arguments, spare_threads=True)  # Without, XLA's FFT can deadlock.
     ranks = Ranks(arguments)
@@ -64,7 +68,7 @@ def main() -> None:
     on_cpu = jax.default_backend() == "cpu"
     for name in arguments.programs:
         for graphs in [True] if on_cpu else [True, False]:
-            programs, arrays = contenders(name, ranks, graphs)
+            programs, arrays = contenders(name, ranks, graphs, arguments.floor)
             algorithms = [record.algorithm for record in jra.explain(programs["ours"])]
             moved = f"{len(algorithms) - algorithms.count('jax.lax')} of {len(algorithms)}"
             samples = results.microseconds(ranks, programs, 1, *arrays)
