@@ -9,7 +9,7 @@ from jax import lax
 from support import Ranks, assert_bits_equal, launches_in, small_integers
 
 import jax_rocm_ar as jra
-from jax_rocm_ar._src.compiler import combining
+from jax_rocm_ar._src.planning import combining
 
 APART = {"xla_disable_hlo_passes": "cpu-all-reduce-combiner"}  # as the pass finds them on a GPU
 
@@ -109,7 +109,7 @@ def test_a_permutation_that_changes_nothing_becomes_a_copy(pairs, left):
 
 
 def test_a_launch_holds_at_most_4_mib(monkeypatch):
-    monkeypatch.setattr(combining, "_CPU_OPERAND_BYTES", 1 << 30)  # as on a GPU
+    monkeypatch.setattr(combining, "_CPU_DELAYED_BYTES", 1 << 30)  # as on a GPU
     ranks = Ranks(jax.devices()[:2])
     rows = [np.full((2, 1 << 16), n, np.float32) for n in range(18)]
     count, records = launches_of(ranks.map(lambda *xs: lax.psum(xs, "x")), *ranks.put(rows))
