@@ -1,6 +1,6 @@
 """ragged_all_to_all, and dispatch with combine, beside what a program would do without them.
 
-Each is a chain of 20 steps inside one jit, with experts that compute nothing. Runs alone or under
+Each is a chain of steps inside one jit, with experts that compute nothing. Runs alone or under
 `jax-rocm-ar launch`.
 """
 
@@ -25,7 +25,9 @@ from jax_rocm_ar.cli._ranks import AXIS, Ranks, local_rows
 sys.path.insert(0, str(Path(__file__).parents[1] / "examples"))
 import moe_layers
 
-STEPS, EXPERTS, CHOICES = 20, 256, 8
+EXPERTS, CHOICES = 256, 8
+# A shorter chain would end before the host has dispatched the next.
+EXCHANGES, ROUND_TRIPS = 100, 50
 _ON_THE_LIBRARY = {
     "xla_gpu_unsupported_use_ragged_all_to_all_one_shot_kernel": False,
     "xla_gpu_allow_ragged_all_to_all_nccl_send_recv_fallback": True,
@@ -47,29 +49,35 @@ class _OnTheCpu:
     ragged_all_to_all = staticmethod(ragged_on_lax.ragged_all_to_all)
 
 
-def measure(ranks: Ranks, steps: dict[str, Any], forms: list[str], *arrays: Any) -> dict[str, Any]:
+def measure(
+    ranks: Ranks, steps: dict[str, Any], length: int, forms: list[str], *arrays: Any
+) -> dict[str, Any]:
     """The step named "jax.lax" takes a library, and counts in the fastest of XLA's forms."""
 
-    def chain(step: Any, options: dict[str, Any]) -> Any:
+    def chain(step: Any) -> Any:
+        step = jax.jit(step)  # It is then traced once.
+
         def body(x: jax.Array, *others: jax.Array) -> jax.Array:
-            for number in range(STEPS):
-                x = step(x, *(each[number] for each in others))
+            for _ in range(length):
+                # Or XLA would sort the same choices, and exchange the same offsets, only once.
+                x, others = lax.optimization_barrier((x, others))
+                x = step(x, *others)
             return jax.tree.leaves(x)[0]
 
         with jra.options(fallback="never"):
-            return ranks.jit(body, donate_argnums=0).lower(*arrays).compile(options)
+            return ranks.jit(body, donate_argnums=0).lower(*arrays)
 
     on_cpu = jax.default_backend() == "cpu"
-    theirs = functools.partial(steps.pop("jax.lax"), library=_OnTheCpu if on_cpu else lax)
-    rivals = {name: chain(theirs, XLA_FORMS[name]) for name in (["default"] if on_cpu else forms)}
-    programs = rivals | {name: chain(step, {}) for name, step in steps.items()}
+    theirs = chain(functools.partial(steps.pop("jax.lax"), library=_OnTheCpu if on_cpu else lax))
+    rivals = {name: theirs.compile(XLA_FORMS[name]) for name in (["default"] if on_cpu else forms)}
+    programs = rivals | {name: chain(step).compile() for name, step in steps.items()}
     first, *others = (
         local_rows(program(jnp.copy(arrays[0]), *arrays[1:])).astype(np.float32)
         for program in programs.values()
     )
     for other in others:
         np.testing.assert_array_equal(other, first)
-    samples = results.microseconds(ranks, programs, STEPS, *arrays)
+    samples = results.microseconds(ranks, programs, length, *arrays)
     return {"fastest jax.lax": min(map(samples.pop, rivals), key=np.median), **samples}
 
 
@@ -81,18 +89,16 @@ def _rows(ranks: Ranks, count: int, hidden: int) -> jax.Array:
 
 
 def ragged(ranks: Ranks, rows: int, arguments: argparse.Namespace) -> dict[str, Any]:
-    def step(state: Any, indices: jax.Array, library: Any = jra) -> Any:
+    def step(state: Any, *indices: jax.Array, library: Any = jra) -> Any:
         """Two buffers take turns, so that a step is the exchange alone."""
         full, spare = state if isinstance(state, tuple) else (state, -state)
         return library.ragged_all_to_all(full, spare, *indices, axis_name=AXIS), full
 
-    def indices(rank: int) -> np.ndarray:
-        each = np.ones(ranks.count, np.int32)
-        once = rows * np.stack([np.arange(ranks.count, dtype=np.int32), each, rank * each, each])
-        return np.stack([once] * STEPS)
-
-    arrays = _rows(ranks, ranks.count * rows, arguments.hidden), ranks.spread(indices)
-    return measure(ranks, {"jax.lax": step, "ours": step}, arguments.forms, *arrays)
+    each = np.full(ranks.count, rows, np.int32)
+    starts = ranks.spread(lambda _: each * np.arange(ranks.count, dtype=np.int32))
+    places, sizes = ranks.spread(lambda rank: rank * each), ranks.spread(lambda _: each)
+    arrays = _rows(ranks, ranks.count * rows, arguments.hidden), starts, sizes, places, sizes
+    return measure(ranks, {"jax.lax": step, "ours": step}, EXCHANGES, arguments.forms, *arrays)
 
 
 def round_trip(ranks: Ranks, tokens: int, arguments: argparse.Namespace) -> dict[str, Any]:
@@ -104,7 +110,7 @@ def round_trip(ranks: Ranks, tokens: int, arguments: argparse.Namespace) -> dict
         return route(x, ids, weights, experts, count, AXIS, **library)
 
     def choices(rank: int) -> np.ndarray:
-        scores = np.random.default_rng(rank).random((STEPS, tokens, count))
+        scores = np.random.default_rng(rank).random((tokens, count))
         return np.argsort(scores)[..., :CHOICES].astype(np.int32)
 
     count = EXPERTS - EXPERTS % ranks.count
@@ -113,9 +119,9 @@ def round_trip(ranks: Ranks, tokens: int, arguments: argparse.Namespace) -> dict
         "gather and scatter": functools.partial(step, moe_layers.gathered, library=jra),
         "ours": functools.partial(step, moe_layers.dispatched),
     }
-    weights = ranks.spread(lambda _: np.full((STEPS, tokens, CHOICES), 1 / CHOICES, np.float32))
+    weights = ranks.spread(lambda _: np.full((tokens, CHOICES), 1 / CHOICES, np.float32))
     arrays = _rows(ranks, tokens, arguments.hidden), ranks.spread(choices), weights
-    return measure(ranks, steps, arguments.forms, *arrays)
+    return measure(ranks, steps, ROUND_TRIPS, arguments.forms, *arrays)
 
 
 def main() -> None:
