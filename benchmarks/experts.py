@@ -8,7 +8,7 @@ import argparse
 import functools
 import sys
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -26,8 +26,6 @@ sys.path.insert(0, str(Path(__file__).parents[1] / "examples"))
 import moe_layers
 
 EXPERTS, CHOICES = 256, 8
-# A shorter chain would end before the host has dispatched the next.
-EXCHANGES, ROUND_TRIPS = 100, 50
 _ON_THE_LIBRARY = {
     "xla_gpu_unsupported_use_ragged_all_to_all_one_shot_kernel": False,
     "xla_gpu_allow_ragged_all_to_all_nccl_send_recv_fallback": True,
@@ -42,6 +40,17 @@ XLA_FORMS: dict[str, dict[str, Any]] = {
 }
 
 
+class Lengths(NamedTuple):
+    """The steps in a chain. A run must last much longer than its dispatch."""
+
+    ours: int
+    theirs: int
+
+
+# A long chain of XLA's round trips takes minutes to compile, and much memory.
+EXCHANGES, ROUND_TRIPS = Lengths(ours=100, theirs=100), Lengths(ours=50, theirs=10)
+
+
 class _OnTheCpu:
     """`jax.lax`, with a dense exchange for the ragged_all_to_all that XLA lacks there."""
 
@@ -50,11 +59,11 @@ class _OnTheCpu:
 
 
 def measure(
-    ranks: Ranks, steps: dict[str, Any], length: int, forms: list[str], *arrays: Any
+    ranks: Ranks, steps: dict[str, Any], lengths: Lengths, forms: list[str], *arrays: Any
 ) -> dict[str, Any]:
     """The step named "jax.lax" takes a library, and counts in the fastest of XLA's forms."""
 
-    def chain(step: Any) -> Any:
+    def chain(step: Any, length: int) -> Any:
         step = jax.jit(step)  # It is then traced once.
 
         def body(x: jax.Array, *others: jax.Array) -> jax.Array:
@@ -68,17 +77,28 @@ def measure(
             return ranks.jit(body, donate_argnums=0).lower(*arrays)
 
     on_cpu = jax.default_backend() == "cpu"
-    theirs = chain(functools.partial(steps.pop("jax.lax"), library=_OnTheCpu if on_cpu else lax))
-    rivals = {name: theirs.compile(XLA_FORMS[name]) for name in (["default"] if on_cpu else forms)}
-    programs = rivals | {name: chain(step).compile() for name, step in steps.items()}
+    step = functools.partial(steps.pop("jax.lax"), library=_OnTheCpu if on_cpu else lax)
+    theirs = chain(step, lengths.theirs)
+    programs = {
+        form: theirs.compile(XLA_FORMS[form]) for form in (["default"] if on_cpu else forms)
+    }
+    programs |= {name: chain(step, lengths.ours).compile() for name, step in steps.items()}
+    return compare(ranks, programs, lengths, *arrays)
+
+
+def compare(ranks: Ranks, programs: dict[str, Any], lengths: Lengths, *arrays: Any) -> Any:
     first, *others = (
         local_rows(program(jnp.copy(arrays[0]), *arrays[1:])).astype(np.float32)
         for program in programs.values()
     )
     for other in others:
         np.testing.assert_array_equal(other, first)
-    samples = results.microseconds(ranks, programs, length, *arrays)
-    return {"fastest jax.lax": min(map(samples.pop, rivals), key=np.median), **samples}
+    runs = results.microseconds(ranks, programs, 1, *arrays)
+    theirs = min((runs.pop(form) for form in XLA_FORMS if form in programs), key=np.median)
+    return {
+        "fastest jax.lax": [each / lengths.theirs for each in theirs],
+        **{name: [each / lengths.ours for each in samples] for name, samples in runs.items()},
+    }
 
 
 def _rows(ranks: Ranks, count: int, hidden: int) -> jax.Array:
