@@ -185,7 +185,7 @@ class Dispatch {
     uint32_t end = rows + in_wave.Add(size);
     if (platform::Recompute(Lane()) == 0) shared_.wave_rows[WaveIndex()] = in_wave.total();
     platform::BlockBarrier();
-    const uint32_t own = platform::Recompute(platform::ThreadIndex()) / platform::kWaveSize;
+    const uint32_t own = WaveIndex();
     JRA_UNROLL
     for (uint32_t wave = 0; wave < kWaves; ++wave) {
       end += wave < own ? shared_.wave_rows[wave] : 0;
