@@ -1,13 +1,14 @@
 """The fault paths of the HIP kernels: every wait ends, and no result looks right."""
 
 import dataclasses
+import time
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
-from support import Ranks, local, small_integers, with_algorithm
+from support import Ranks, local, run_into_fault, small_integers, with_algorithm
 
 import jax_rocm_ar as jra
 from amd.cases import CASES, NORM_CASES, Case, calls_of, check
@@ -15,6 +16,8 @@ from amd.machine_code.rules import ARCHITECTURES
 from amd.stand_in.library import HOST
 
 ELEMENTS = 4096  # Enough for two blocks.
+PERIOD_SECONDS = 2**23 / 25e6  # on the stand-in's clock
+LOADS_OF_A_LOOK = 2  # the timeout, and who has departed
 
 
 def run_until_fault(hip, ranks, body, timeout):
@@ -110,3 +113,24 @@ def fill_results(hip):
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
 def test_after_a_fault_every_kernel_fills_its_result_with_nan(host, architecture):
     host([list(range(8))], architecture=architecture).run(fill_results)
+
+
+def looks_of_a_long_wait(hip):
+    """How often each thread has read the host page, and the periods that it had for that."""
+    ranks = Ranks(jax.devices())
+    x = small_integers((ranks.count, 256))
+    jra.init(timeout=1)
+    compiled = ranks.compile(without_rank_1("one_shot_packets"), x, check_vma=False)
+    hip.take_launches()
+    hip.api.StandInTakeLoadsFromHost()
+    began = time.monotonic()
+    run_into_fault(compiled, ranks.put(x))
+    periods = (time.monotonic() - began) / PERIOD_SECONDS
+    [launch] = hip.take_launches()
+    return hip.api.StandInTakeLoadsFromHost() / LOADS_OF_A_LOOK / launch.threads, periods
+
+
+def test_a_wait_reads_host_memory_only_once_in_a_period(host):
+    """More often, the waiting waves would hold up every other launch on their GPU."""
+    [(looks, periods)] = host([[0, 1]]).run(looks_of_a_long_wait)
+    assert 0 < looks <= periods

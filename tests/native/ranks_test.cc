@@ -254,7 +254,7 @@ class Tests {
     for (std::vector<Values>& operand : inputs) {
       size_t shard = random_() % 2 ? size_t{32} << random_() % 8 : 1 + random_() % 4000;
       if (kernel.code.reads_operands) shard = RoundUp(shard, kDirectUnit / sizeof(float));
-      name += " " + std::to_string(shard) + " x " + std::to_string(size);
+      name.append(" ").append(std::to_string(shard) + " x " + std::to_string(size));
       for (uint32_t rank = 0; rank < size; ++rank) operand.push_back(RandomValues(shard * size));
     }
     const uint32_t signature = random_(), blocks = 1 + random_() % kBlocks;

@@ -155,6 +155,8 @@ JRA_DEVICE uint64_t Clock() {
   return nanoseconds;
 }
 
+inline constexpr uint32_t kPeriodBits = 27;  // 134 ms
+
 JRA_DEVICE bool Backoff(uint32_t polls) { return polls % 1024 == 0; }
 
 JRA_DEVICE uint32_t PackBf16(FloatPair pair) {

@@ -32,6 +32,7 @@
 //   FenceWrites                            this thread's writes land before anything that follows
 //   Clock, Backoff                         ticks; a pause in a wait, which is true when it is
 //                                          time to look for faults
+//   kPeriodBits                            log2 of the ticks between a wait's looks at the host
 //   PackBf16, PackF16, UnpackF16           conversions that round to nearest even
 //   Entry<Kernel>()                        what platform::Launch takes
 #pragma once

@@ -203,6 +203,7 @@ JRA_DEVICE void AcquireFlags() { AcquireWrites(); }
 
 // The counter behind wall_clock64(), which ticks at hipDeviceAttributeWallClockRate.
 JRA_DEVICE uint64_t Clock() { return __builtin_amdgcn_s_memrealtime(); }
+inline constexpr uint32_t kPeriodBits = 23;  // 84 ms at 100 MHz
 JRA_DEVICE bool Backoff(uint32_t polls) { return polls % 256 == 0; }
 
 template <typename Half>

@@ -123,6 +123,8 @@ inline uint64_t Clock() {
   return std::chrono::nanoseconds(std::chrono::steady_clock::now().time_since_epoch()).count();
 }
 
+inline constexpr uint32_t kPeriodBits = 22;  // 4 ms
+
 // Spins for about a microsecond, then offers the core to the rank that is late, then sleeps.
 inline bool Backoff(uint32_t polls) {
   constexpr uint32_t kSpins = 48;

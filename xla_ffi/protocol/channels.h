@@ -233,8 +233,9 @@ class Channels {
   template <Awaited kAwaited>
   JRA_DEVICE void LookForFaults(Wait& wait, uint32_t peer) {
     const Group& group = this->group();
-    peer = platform::Recompute(peer);
     failed_ |= static_cast<uint32_t>(platform::LoadFlag(&group.control->abort));
+    if (!wait.IsTimeToLook()) return;
+    peer = platform::Recompute(peer);
     const uint64_t timeout = platform::LoadFlag(&group.host->timeout);
     const bool departed = kAwaited == Awaited::kPeer &&
                           platform::LoadFlag(&group.host->departed) >> group.slots[peer] & 1;

@@ -48,6 +48,7 @@ class SignalStore {
 // group ends the wait. One that has only left may have finished its part, so all of those must.
 JRA_DEVICE bool GivesUpOn(uint32_t anyone, const Group& group, Wait& wait) {
   if (platform::LoadFlag(&group.control->abort)) return true;
+  if (!wait.IsTimeToLook()) return false;
   const uint64_t timeout = platform::LoadFlag(&group.host->timeout);
   const uint64_t dead = platform::LoadFlag(&group.host->dead);
   const uint64_t departed = platform::LoadFlag(&group.host->departed);

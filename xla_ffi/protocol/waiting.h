@@ -30,13 +30,23 @@ JRA_DEVICE void Abort(const Group& group, uint32_t kind, uint32_t peer) {
 struct Wait {
   uint32_t polls = 0;
   uint32_t verdict = 0;  // peer << 16 | beat | FaultKind, if the last look found a reason to end
+  uint32_t periods = 0;  // that it has lasted
   uint64_t start = 0;
+
+  // A wait reads the host page only once in a period. Reads of host memory take turns with the
+  // GPU's launches, and those of a few hundred waves at every backoff would all but stop these.
+  JRA_DEVICE bool IsTimeToLook() {
+    const uint64_t now = platform::Clock();
+    start = start ? start : now;
+    const auto passed = static_cast<uint32_t>((now - start) >> platform::kPeriodBits);
+    if (static_cast<int32_t>(passed - periods) <= 0) return false;
+    periods = passed;
+    return true;
+  }
 
   // The kind of fault with which to give up on `peer`, or 0.
   JRA_DEVICE uint32_t Look(uint64_t timeout, bool departed, uint32_t peer) {
-    const uint64_t now = platform::Clock();
-    start = start ? start : now;
-    const bool late = static_cast<int64_t>(now - start) > static_cast<int64_t>(timeout >> 8);
+    const bool late = periods > timeout >> (8 + platform::kPeriodBits);
     const uint32_t reason = departed ? static_cast<uint32_t>(FaultKind::kDeparted)
                             : late   ? timeout & (kBeatMask | 0xff)
                                      : 0;

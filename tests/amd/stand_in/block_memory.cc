@@ -55,10 +55,12 @@ void BlockMemory::LandOverlapping(uint64_t address, size_t bytes) {
 }
 
 void BlockMemory::Load(uint64_t address, interpreter::Bytes data, bool coherent) {
-  if (!machine_.Check(gpu_, address, data.size())) {
+  const Allocation* allocation = machine_.Check(gpu_, address, data.size());
+  if (!allocation) {
     std::memcpy(data.data(), Pointer(address), data.size());
     return;
   }
+  machine_.loads_from_host += allocation->owner == kHost;
   LandOverlapping(address, data.size());
   CopyWords(data.data(), Pointer(address), data.size(), address);
   if (coherent) return;

@@ -70,6 +70,10 @@ int StandInCountStreams(int priority) {
   });
 }
 
+int StandInTakeLoadsFromHost() {
+  return Locked([](Process& process) { return std::exchange(process.machine.loads_from_host, 0); });
+}
+
 uint64_t StandInTrace() {
   return Locked([](Process& process) { return process.scheduler.trace(); });
 }

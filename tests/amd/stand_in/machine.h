@@ -45,6 +45,7 @@ struct Machine {
   std::set<GpuPair> dropping_writes;  // from, to
   std::set<GpuPair> peer_access;      // from, to
   std::map<uint64_t, Allocation> allocations;
+  mutable int64_t loads_from_host = 0;  // by the kernels' lanes
 };
 
 inline constexpr int kClockKilohertz = 25000;
