@@ -1,5 +1,6 @@
 """Lowers a collective to one of our FFI calls, or to what `jax.lax` would have made of it."""
 
+import dataclasses
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -114,9 +115,8 @@ def lower_collective(
 
     stored = _as_stored(aval)
     groups = compat.partition_groups(ctx, named, params.get("axis_index_groups"))
-    call = operation.read_primitive(
-        ctx, Call(operation, stored.dtype, stored.shape, groups), params
-    )
+    call = Call(operation, stored.dtype, stored.shape, groups)
+    call = dataclasses.replace(call, **operation.read_primitive(ctx, call, params))
     if call.ranks == 1 or not _has_meaning(operation, aval.dtype):
         return lower(with_lax)
     try:

@@ -26,7 +26,7 @@ class Operation:
       require: raises `Unsuitable` for a `Call` that passes a limit of its own.
       primitives: the names of those of `jax.lax` that it takes over.
       read_primitive: from a lowering context, a `Call` on the usual groups and a primitive's
-        parameters, to the whole `Call`.
+        parameters, to the fields in which the real `Call` differs.
       with_lax: what runs in its place, if not the function of `jax.lax`.
       transpose: its rule, if not that of `jax.lax`.
       opcode: of XLA's instruction that the pass swaps for it.
@@ -47,7 +47,7 @@ class Operation:
     size_limit: str = "buffer_bytes"
     require: Callable[[Any], None] = lambda call: None
     primitives: tuple[str, ...] = ()
-    read_primitive: Callable[..., Any] = lambda ctx, call, params: call
+    read_primitive: Callable[..., dict[str, Any]] = lambda ctx, call, params: {}
     with_lax: Callable[..., Any] | None = None
     transpose: Callable[..., Any] | None = None
     opcode: str = ""

@@ -1,11 +1,10 @@
-import dataclasses
 from typing import Any
 
 import jax.numpy as jnp
 from jax import lax
 
 from jax_rocm_ar._src.lowering.primitives import like_lax
-from jax_rocm_ar._src.model import Call, examples, register
+from jax_rocm_ar._src.model import examples, register
 
 
 def all_gather(
@@ -22,15 +21,11 @@ def all_gather(
     return like_lax(lambda v: lax.all_gather(v, axis_name, **keywords), x)
 
 
-def _read(ctx: Any, call: Call, params: dict[str, Any]) -> Call:
-    return dataclasses.replace(call, concat_dimension=params["all_gather_dimension"])
-
-
 register(
     "all_gather",
     concatenates=True,
     primitives=("all_gather", "all_gather_invariant", "all_gather_reduced"),
-    read_primitive=_read,
+    read_primitive=lambda ctx, call, params: {"concat_dimension": params["all_gather_dimension"]},
     opcode="all-gather",
     example=examples.over_groups(axis=None, tiled=True),
     expected=lambda inputs, rank: jnp.concatenate(inputs, axis=-1),

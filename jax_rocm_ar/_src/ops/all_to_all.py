@@ -1,4 +1,3 @@
-import dataclasses
 from typing import Any
 
 import jax.numpy as jnp
@@ -22,10 +21,8 @@ def all_to_all(
     return like_lax(lambda v: lax.all_to_all(v, axis_name, split_axis, concat_axis, **keywords), x)
 
 
-def _read(ctx: Any, call: Call, params: dict[str, Any]) -> Call:
-    return dataclasses.replace(
-        call, split_dimension=params["split_axis"], concat_dimension=params["concat_axis"]
-    )
+def _read(ctx: Any, call: Call, params: dict[str, Any]) -> dict[str, Any]:
+    return {"split_dimension": params["split_axis"], "concat_dimension": params["concat_axis"]}
 
 
 register(

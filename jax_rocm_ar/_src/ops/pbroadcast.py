@@ -1,6 +1,5 @@
 """pbroadcast. Its kernel and XLA's instruction both send from the first rank of a group."""
 
-import dataclasses
 import operator
 from typing import Any
 
@@ -36,12 +35,11 @@ def _transpose(cotangent: Any, x: Any, *, axis_name: Any, source: int) -> list[A
     return [jnp.where(lax.axis_index(axis_name) == source, lax.psum(cotangent, axis_name), 0)]
 
 
-def _read(ctx: Any, call: Call, params: dict[str, Any]) -> Call:
+def _read(ctx: Any, call: Call, params: dict[str, Any]) -> dict[str, Any]:
     source = params["source"]
     if not 0 <= source < call.ranks:
         raise IndexError(f"source={source} is out of range: there are {call.ranks} ranks.")
-    groups = tuple((g[source], *g[:source], *g[source + 1 :]) for g in call.groups)
-    return dataclasses.replace(call, groups=groups)
+    return {"groups": tuple((g[source], *g[:source], *g[source + 1 :]) for g in call.groups)}
 
 
 register(

@@ -1,4 +1,3 @@
-import dataclasses
 from typing import Any
 
 from jax import lax
@@ -13,9 +12,8 @@ def ppermute(x: Any, axis_name: Any, perm: Any) -> Any:
     return like_lax(lambda v: lax.ppermute(v, axis_name, perm), x)
 
 
-def _read(ctx: Any, call: Call, params: dict[str, Any]) -> Call:
-    pairs = compat.partition_pairs(ctx, params["axis_name"], params["perm"])
-    return dataclasses.replace(call, pairs=pairs)
+def _read(ctx: Any, call: Call, params: dict[str, Any]) -> dict[str, Any]:
+    return {"pairs": compat.partition_pairs(ctx, params["axis_name"], params["perm"])}
 
 
 def _shift(function: Any, x: Any, axis_name: str, groups: Groups) -> Any:

@@ -1,4 +1,3 @@
-import dataclasses
 from typing import Any
 
 from jax import lax
@@ -22,8 +21,8 @@ def psum_scatter(
     return like_lax(lambda v: lax.psum_scatter(v, axis_name, **keywords), x)
 
 
-def _read(ctx: Any, call: Call, params: dict[str, Any]) -> Call:
-    return dataclasses.replace(call, split_dimension=params["scatter_dimension"] % len(call.shape))
+def _read(ctx: Any, call: Call, params: dict[str, Any]) -> dict[str, Any]:
+    return {"split_dimension": params["scatter_dimension"] % len(call.shape)}
 
 
 register(
