@@ -11,10 +11,11 @@ devices() { NCCL_MAX_CTAS=${NCCL_MAX_CTAS:-16} timeout 400 tools/several_devices
 processes() { timeout 400 python -P -m jax_rocm_ar launch --share-gpu -n "$@"; }
 bench=(-m jax_rocm_ar bench --ops psum --graphs both)
 
-# Takes a table, a number of ranks and a command.
+# Takes a table, a number of ranks and a command. `case` tells two runs of it apart.
+case=
 in_both_set_ups() {
-  devices "${@:2}" --json "$to/$1.$2.json"
-  processes "${@:2}" --json "$to/$1.processes.$2.json"
+  devices "${@:2}" --json "$to/$1.$2$case.json"
+  processes "${@:2}" --json "$to/$1.processes.$2$case.json"
 }
 
 # Each of these takes a number of ranks.
@@ -38,11 +39,10 @@ optimizers() {
 }
 
 models() {
-  devices "$1" benchmarks/models.py --json "$to/models.$1.graphs.json"
-  XLA_FLAGS=--xla_gpu_enable_command_buffer= \
-    devices "$1" benchmarks/models.py --json "$to/models.$1.no_graphs.json"
+  in_both_set_ups models "$1" benchmarks/models.py
+  XLA_FLAGS=--xla_gpu_enable_command_buffer= case=.no_graphs \
+    in_both_set_ups models "$1" benchmarks/models.py
   (($1 == 4)) || return 0
-  processes 4 benchmarks/models.py --json "$to/models.processes.4.json"
   devices 4 benchmarks/models.py --shape llama-3-8b --json "$to/models.with_8b.4.json"
 }
 
@@ -66,6 +66,7 @@ for table; do
     routing_kernels) timeout 120 build/benchmarks/routing "$to" ;;
     processes) for ranks in 2 4 8; do between_processes $ranks; done ;;
     one_process | norm | ragged | experts | halos | symmetric_sums | optimizers | models | programs)
+      find "$to" -name "$table.*.json" ! -name '*.cpu.json' -delete
       for ranks in 2 4 8; do "$table" $ranks; done ;;
     *) echo "$0: no table '$table'; docs/performance.md names each beside its figures" >&2; exit 2 ;;
   esac

@@ -1,4 +1,4 @@
-"""The whole programs of workloads.py, plain and accelerated.
+"""The whole programs of workloads.py, plain and accelerated, and their dispatch alone.
 
 Runs alone or under `jax-rocm-ar launch`. On a GPU each runs with graphs and without.
 """
@@ -27,7 +27,7 @@ def _distance(ours: Any, theirs: Any) -> jax.Array:
     return jnp.max(jnp.stack(jax.tree.leaves(jax.tree.map(relative, ours, theirs))))
 
 
-def contenders(name: str, ranks: Ranks, graphs: bool, floor: bool) -> tuple[dict[str, Any], Any]:
+def contenders(name: str, ranks: Ranks, graphs: bool) -> tuple[dict[str, Any], Any]:
     """The programs, whose results have been compared, and their arguments."""
     step, arguments = workloads.WORKLOADS[name](ranks.mesh)
     ours = jra.accelerate(step)
@@ -47,10 +47,8 @@ def contenders(name: str, ranks: Ranks, graphs: bool, floor: bool) -> tuple[dict
     )
     if not (distance := _distance(accelerated, plain)) <= TOLERANCE:
         raise SystemExit(f"{name}: the results differ by {distance:.1%}. Please report this.")
-    if floor:
-        idle = compiled(lambda state, *_: jax.lax.optimization_barrier(state), keep_unused=True)
-        programs = {"dispatch alone": idle, **programs}
-    return programs, arguments
+    idle = compiled(lambda state, *_: jax.lax.optimization_barrier(state), keep_unused=True)
+    return {"dispatch alone": idle, **programs}, arguments
 
 
 def main() -> None:
@@ -58,9 +56,6 @@ def main() -> None:
     results.add_arguments(parser)
     names = list(workloads.WORKLOADS)
     parser.add_argument("--programs", nargs="+", choices=names, default=names, metavar="NAME")
-    parser.add_argument(
-        "--floor", action="store_true", help="also time a program that only takes the same arrays"
-    )
     arguments = parser.parse_args()
     request_cpu_devices(arguments, spare_threads=True)  # Without, XLA's FFT can deadlock.
     ranks = Ranks(arguments)
@@ -68,7 +63,7 @@ def main() -> None:
     on_cpu = jax.default_backend() == "cpu"
     for name in arguments.programs:
         for graphs in [True] if on_cpu else [True, False]:
-            programs, arrays = contenders(name, ranks, graphs, arguments.floor)
+            programs, arrays = contenders(name, ranks, graphs)
             algorithms = [record.algorithm for record in jra.explain(programs["ours"])]
             moved = f"{len(algorithms) - algorithms.count('jax.lax')} of {len(algorithms)}"
             samples = results.microseconds(ranks, programs, 1, *arrays)

@@ -59,19 +59,18 @@ def _speed_up(theirs: list[float], ours: list[float]) -> str:
 
 
 def render(table: Table, runs: list[dict[str, Any]]) -> str:
-    rows = []
-    for run in runs:
-        for result in run["results"]:
-            samples = result["samples_us"]
-            rows.append(
-                {
-                    "set-up": run["hardware"],
-                    **{_HEADINGS.get(key, key): _cell(key, result[key]) for key in table.case},
-                    **{name: f"{statistics.median(each):.1f}" for name, each in samples.items()},
-                    "speed-up": _speed_up(samples[table.baseline], samples[table.ours]),
-                }
-            )
-    lines = [rows[0].keys(), ["---"] * len(rows[0]), *(row.values() for row in rows)]
+    """A cell stays empty where a run lacks one of the contenders."""
+    results = [(run["hardware"], result) for run in runs for result in run["results"]]
+    names = max((result["samples_us"] for _, result in results), key=len)
+    headings = ["set-up", *(_HEADINGS.get(key, key) for key in table.case), *names, "speed-up"]
+    lines = [headings, ["---"] * len(headings)]
+    for hardware, result in results:
+        samples = result["samples_us"]
+        case = (_cell(key, result[key]) for key in table.case)
+        times = (f"{statistics.median(samples[n]):.1f}" if n in samples else "" for n in names)
+        lines.append(
+            [hardware, *case, *times, _speed_up(samples[table.baseline], samples[table.ours])]
+        )
     return "".join(f"| {' | '.join(cells)} |\n" for cells in lines)
 
 

@@ -24,6 +24,10 @@ def test_a_row_has_medians_and_the_range_of_the_speed_up():
     run = {"hardware": "a GPU", "results": [{"hidden": 64, "tokens": 1, "samples_us": samples}]}
     row = report.render(report.TABLES["norm"], [run]).splitlines()[-1]
     assert row == "| a GPU | 64 | 1 | 8.0 | 4.0 | **2.00x** (1.60 to 3.00) |"
+    run["results"].append({"hidden": 64, "tokens": 2, "samples_us": {"psum": [1], **samples}})
+    headings, _, row, _ = report.render(report.TABLES["norm"], [run]).splitlines()
+    assert headings == "| set-up | hidden | tokens | psum | unfused | fused | speed-up |"
+    assert row.startswith("| a GPU | 64 | 1 |  | 8.0 | 4.0 |")
 
 
 @pytest.mark.parametrize(
