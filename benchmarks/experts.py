@@ -31,12 +31,14 @@ _ON_THE_LIBRARY = {
     "xla_gpu_allow_ragged_all_to_all_nccl_send_recv_fallback": True,
     "xla_gpu_experimental_ragged_all_to_all_use_barrier_with_nccl": False,
 }
+_DECOMPOSED = {"xla_gpu_unsupported_enable_ragged_all_to_all_decomposer": True}
 XLA_FORMS: dict[str, dict[str, Any]] = {
     "default": {},
     "library": _ON_THE_LIBRARY | SYNCHRONOUS,
     "synchronous": SYNCHRONOUS,
     "in graphs": SYNCHRONOUS | IN_GRAPHS,
-    "decomposed": {"xla_gpu_unsupported_enable_ragged_all_to_all_decomposer": True},
+    "decomposed": _DECOMPOSED,
+    "decomposed, synchronous": _DECOMPOSED | SYNCHRONOUS,
 }
 
 

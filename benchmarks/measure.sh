@@ -66,8 +66,9 @@ for table; do
     routing_kernels) timeout 120 build/benchmarks/routing "$to" ;;
     processes) for ranks in 2 4 8; do between_processes $ranks; done ;;
     one_process | norm | ragged | experts | halos | symmetric_sums | optimizers | models | programs)
-      find "$to" -name "$table.*.json" ! -name '*.cpu.json' -delete
-      for ranks in 2 4 8; do "$table" $ranks; done ;;
+      began=$(date +%s)
+      for ranks in 2 4 8; do "$table" $ranks; done
+      find "$to" -name "$table.*.json" ! -name '*.cpu.json' ! -newermt "@$began" -delete ;;
     *) echo "$0: no table '$table'; docs/performance.md names each beside its figures" >&2; exit 2 ;;
   esac
 done
