@@ -81,26 +81,17 @@ def measure(
     on_cpu = jax.default_backend() == "cpu"
     step = functools.partial(steps.pop("jax.lax"), library=_OnTheCpu if on_cpu else lax)
     theirs = chain(step, lengths.theirs)
-    programs = {
-        form: theirs.compile(XLA_FORMS[form]) for form in (["default"] if on_cpu else forms)
-    }
-    programs |= {name: chain(step, lengths.ours).compile() for name, step in steps.items()}
-    return compare(ranks, programs, lengths, *arrays)
-
-
-def compare(ranks: Ranks, programs: dict[str, Any], lengths: Lengths, *arrays: Any) -> Any:
+    rivals = {form: theirs.compile(XLA_FORMS[form]) for form in (["default"] if on_cpu else forms)}
+    programs = rivals | {name: chain(step, lengths.ours).compile() for name, step in steps.items()}
     first, *others = (
         local_rows(program(jnp.copy(arrays[0]), *arrays[1:])).astype(np.float32)
         for program in programs.values()
     )
     for other in others:
         np.testing.assert_array_equal(other, first)
-    runs = results.microseconds(ranks, programs, 1, *arrays)
-    theirs = min((runs.pop(form) for form in XLA_FORMS if form in programs), key=np.median)
-    return {
-        "fastest jax.lax": [each / lengths.theirs for each in theirs],
-        **{name: [each / lengths.ours for each in samples] for name, samples in runs.items()},
-    }
+    counts = dict.fromkeys(rivals, lengths.theirs) | dict.fromkeys(steps, lengths.ours)
+    samples = results.microseconds(ranks, programs, counts, *arrays)
+    return {"fastest jax.lax": min(map(samples.pop, rivals), key=np.median), **samples}
 
 
 def _rows(ranks: Ranks, count: int, hidden: int) -> jax.Array:

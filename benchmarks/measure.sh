@@ -11,11 +11,10 @@ devices() { NCCL_MAX_CTAS=${NCCL_MAX_CTAS:-16} timeout 400 tools/several_devices
 processes() { timeout 400 python -P -m jax_rocm_ar launch --share-gpu -n "$@"; }
 bench=(-m jax_rocm_ar bench --ops psum --graphs both)
 
-# Takes a table, a number of ranks and a command. `case` tells two runs of it apart.
-case=
+# Takes a table, a number of ranks and a command.
 in_both_set_ups() {
-  devices "${@:2}" --json "$to/$1.$2$case.json"
-  processes "${@:2}" --json "$to/$1.processes.$2$case.json"
+  devices "${@:2}" --json "$to/$1.$2.json"
+  processes "${@:2}" --json "$to/$1.processes.$2.json"
 }
 
 # Each of these takes a number of ranks.
@@ -40,8 +39,8 @@ optimizers() {
 
 models() {
   in_both_set_ups models "$1" benchmarks/models.py
-  XLA_FLAGS=--xla_gpu_enable_command_buffer= case=.no_graphs \
-    in_both_set_ups models "$1" benchmarks/models.py
+  XLA_FLAGS=--xla_gpu_enable_command_buffer= \
+    in_both_set_ups models.no_graphs "$1" benchmarks/models.py
   (($1 == 4)) || return 0
   devices 4 benchmarks/models.py --shape llama-3-8b --json "$to/models.with_8b.4.json"
 }

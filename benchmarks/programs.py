@@ -1,6 +1,7 @@
-"""The whole programs of workloads.py, plain and accelerated, and their dispatch alone.
+"""The whole programs of workloads.py, plain and accelerated.
 
-Runs alone or under `jax-rocm-ar launch`. On a GPU each runs with graphs and without.
+Runs alone or under `jax-rocm-ar launch`. On a GPU each runs with graphs and without. Their floor,
+"dispatch alone", is a program that takes the same arrays and returns its state untouched.
 """
 
 import argparse
@@ -27,8 +28,8 @@ def _distance(ours: Any, theirs: Any) -> jax.Array:
     return jnp.max(jnp.stack(jax.tree.leaves(jax.tree.map(relative, ours, theirs))))
 
 
-def contenders(name: str, ranks: Ranks, graphs: bool) -> tuple[dict[str, Any], Any]:
-    """The programs, whose results have been compared, and their arguments."""
+def contenders(name: str, ranks: Ranks, graphs: bool) -> tuple[dict[str, Any], tuple[Any, ...]]:
+    """The floor, the two programs, whose results have been compared, and their arguments."""
     step, arguments = workloads.WORKLOADS[name](ranks.mesh)
     ours = jra.accelerate(step)
     if name.endswith("of a tree"):  # These measure the drop-in, not the pass.
@@ -47,8 +48,8 @@ def contenders(name: str, ranks: Ranks, graphs: bool) -> tuple[dict[str, Any], A
     )
     if not (distance := _distance(accelerated, plain)) <= TOLERANCE:
         raise SystemExit(f"{name}: the results differ by {distance:.1%}. Please report this.")
-    idle = compiled(lambda state, *_: jax.lax.optimization_barrier(state), keep_unused=True)
-    return {"dispatch alone": idle, **programs}, arguments
+    floor = compiled(lambda state, *_: jax.lax.optimization_barrier(state), keep_unused=True)
+    return {"dispatch alone": floor, **programs}, arguments
 
 
 def main() -> None:

@@ -17,11 +17,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", type=_arguments.output_file, metavar="FILE")
 
 
-def microseconds(ranks: Ranks, programs: dict[str, Any], steps: int, *arrays: Any) -> Any:
-    """The samples of each program, for one of its steps."""
+def microseconds(
+    ranks: Ranks, programs: dict[str, Any], steps: int | dict[str, int], *arrays: Any
+) -> Any:
+    """The samples of each program, for one of its steps. Their numbers of steps may differ."""
+    lengths = steps if isinstance(steps, dict) else dict.fromkeys(programs, steps)
     samples = sample_seconds(ranks, list(programs.values()), *arrays)
     return {
-        name: [1e6 * each / steps for each in seconds]
+        name: [1e6 * each / lengths[name] for each in seconds]
         for name, seconds in zip(programs, samples, strict=True)
     }
 
