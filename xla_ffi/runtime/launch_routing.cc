@@ -85,10 +85,11 @@ void LaunchRagged(const Device& device, platform::Stream stream, const Group& gr
     Require(!platform::kIsGpu, "its result is not its output");
     std::memcpy(ragged.result.data(), ragged.output.data(), ragged.result.size());
   }
-  // Evenly spread rows that fill a buffer give each block one tile for each rank.
+  // Evenly spread rows that fill a buffer give each block one tile for each rank. However short a
+  // slice is, it takes a tile.
   const size_t most_tiles = std::min(ragged.input.size(), ragged.result.size()) / kTileBytes;
   const uint32_t blocks =
-      std::clamp(DivideUp(most_tiles, group.size), 1u, ClampBlocks(call.max_blocks));
+      std::min(std::max(DivideUp(most_tiles, group.size), slices), ClampBlocks(call.max_blocks));
   const RaggedArguments arguments = {.group = group,
                                      .input = input,
                                      .output = output,

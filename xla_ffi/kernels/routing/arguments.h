@@ -8,8 +8,9 @@ namespace jra {
 // These kernels always have the largest block.
 inline constexpr uint32_t kWaves = platform::kMaxThreads / platform::kWaveSize;
 
-// What a wave copies at a time.
-inline constexpr uint32_t kTileBytes = 2048;
+// What a wave of ragged_all_to_all copies at a time. Half that keeps too few loads in flight, and
+// twice that spills registers.
+inline constexpr uint32_t kTileBytes = 4096;
 // Rows of a multiple of that, at such an address, are copied in words.
 inline constexpr uint32_t kTileWordBytes = 16;
 
@@ -27,7 +28,7 @@ inline constexpr uint32_t kStripeColumns = (platform::kIsGpu ? 2 : 1) * kThreadC
 static_assert(kCombinedColumns % kStripeColumns == 0);
 
 // How much of a token travels in one round. The host has one block, and so no use for small parts.
-inline constexpr uint32_t kPartBytes = platform::kIsGpu ? kTileBytes : 32 << 10;
+inline constexpr uint32_t kPartBytes = platform::kIsGpu ? 2 << 10 : 32 << 10;
 
 // The most sums of one round for one rank. A block's own must fit in CUDA's shared memory.
 inline constexpr uint32_t kSumsBytes = platform::kIsGpu ? 30 << 10 : platform::kBulkRegionBytes;

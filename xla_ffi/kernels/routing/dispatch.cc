@@ -112,14 +112,14 @@ class Dispatch {
       if (ranks == 0) return;
       const Part part = this->part();
       const uint32_t offset = token * given.schedule.stride;
-      CopyTile(OwnToken(part, token), part.bytes, part.cargo.is_aligned,
-               [&](auto store) JRA_LAMBDA {
-                 JRA_NO_UNROLL
-                 for (uint32_t rank = 0; ranks >> rank; ++rank) {
-                   if (ranks >> rank & 1)
-                     store(Parcels(channels_).To(PeerOf(arguments().group, rank)) + offset);
-                 }
-               });
+      CopyTile<kPartBytes>(
+          OwnToken(part, token), part.bytes, part.cargo.is_aligned, [&](auto store) JRA_LAMBDA {
+            JRA_NO_UNROLL
+            for (uint32_t rank = 0; ranks >> rank; ++rank) {
+              if (ranks >> rank & 1)
+                store(Parcels(channels_).To(PeerOf(arguments().group, rank)) + offset);
+            }
+          });
     });
   }
 
@@ -248,7 +248,7 @@ class Dispatch {
                                       ? OwnToken(part, token)
                                       : Parcels(channels_).From(PeerOf(given.group, rank)) +
                                             token * given.schedule.stride;
-        CopyTile(source, part.bytes, part.cargo.is_aligned, [&](auto store) JRA_LAMBDA {
+        CopyTile<kPartBytes>(source, part.bytes, part.cargo.is_aligned, [&](auto store) JRA_LAMBDA {
           JRA_NO_UNROLL
           for (Found left = found; !left.empty();) {
             const uint32_t row = platform::Uniform(shared_.places[rank][left.Take()]);

@@ -191,7 +191,8 @@ class RaggedAllToAll {
   }
 
   JRA_DEVICE void Copy(std::byte* target, const std::byte* source, uint32_t bytes) const {
-    CopyTile(source, bytes, arguments().is_aligned, [&](auto store) JRA_LAMBDA { store(target); });
+    CopyTile<kTileBytes>(source, bytes, arguments().is_aligned,
+                         [&](auto store) JRA_LAMBDA { store(target); });
   }
 
   JRA_DEVICE void Send(uint32_t first, uint32_t longest) const {

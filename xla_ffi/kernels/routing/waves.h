@@ -70,10 +70,10 @@ class RunningTotal {
   uint32_t total_ = 0;
 };
 
-template <typename Unit, typename ForEachTarget>
+template <uint32_t kMostBytes, typename Unit, typename ForEachTarget>
 JRA_DEVICE void CopyInUnits(const std::byte* source, uint32_t bytes,
                             ForEachTarget for_each_target) {
-  constexpr uint32_t kBatch = kTileBytes / kTileWordBytes / platform::kWaveSize;
+  constexpr uint32_t kBatch = kMostBytes / kTileWordBytes / platform::kWaveSize;
   constexpr uint32_t kUnit = sizeof(Unit), kStride = platform::kWaveSize * kUnit;
   JRA_NO_UNROLL
   for (uint32_t start = platform::Recompute(Lane()) * kUnit; start < bytes;
@@ -96,15 +96,15 @@ JRA_DEVICE void CopyInUnits(const std::byte* source, uint32_t bytes,
 }
 
 // Reads the bytes once. `for_each_target(store)` calls `store` with each address that gets them.
-template <typename ForEachTarget>
+template <uint32_t kMostBytes, typename ForEachTarget>
 JRA_DEVICE void CopyTile(const std::byte* source, uint32_t bytes, bool is_aligned,
                          ForEachTarget for_each_target) {
   if constexpr (!platform::kIsGpu) {
     for_each_target([&](std::byte* target) JRA_LAMBDA { __builtin_memcpy(target, source, bytes); });
   } else if (JRA_RARELY(!is_aligned)) {
-    CopyInUnits<uint8_t>(source, bytes, for_each_target);
+    CopyInUnits<kMostBytes, uint8_t>(source, bytes, for_each_target);
   } else {
-    CopyInUnits<Word<kTileWordBytes>>(source, bytes, for_each_target);
+    CopyInUnits<kMostBytes, Word<kTileWordBytes>>(source, bytes, for_each_target);
   }
 }
 
