@@ -195,7 +195,7 @@ class Combine {
   }
 
   JRA_DEVICE void SendSenders() const {
-    ForEachByThread(0, batch().tokens * kMaxRanks, [&](uint32_t index) JRA_LAMBDA {
+    ForEachByLastThread(batch().tokens * kMaxRanks, [&](uint32_t index) JRA_LAMBDA {
       const Arguments& given = arguments();
       const uint32_t rank = index % kMaxRanks, token = index / kMaxRanks;
       if (rank >= given.group.size) return;

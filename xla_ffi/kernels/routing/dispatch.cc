@@ -138,7 +138,7 @@ class Dispatch {
   }
 
   JRA_DEVICE void SendNotes() const {
-    ForEachByThread(0, batch().choices, [&](uint32_t choice) JRA_LAMBDA {
+    ForEachByLastThread(batch().choices, [&](uint32_t choice) JRA_LAMBDA {
       const Arguments& given = arguments();
       const uint32_t* experts = shared_.experts[given.group.rank];
       const uint32_t expert = experts[choice];
@@ -150,7 +150,7 @@ class Dispatch {
         Parcels(channels_).SendNote(peer, choice, {expert, number});
       }
     });
-    ForEachByThread(0, IsFirstRound() ? arguments().experts : 0, [&](uint32_t expert) JRA_LAMBDA {
+    ForEachByLastThread(IsFirstRound() ? arguments().experts : 0, [&](uint32_t expert) JRA_LAMBDA {
       const Arguments& given = arguments();
       const uint32_t rank = given.rank_experts.Into(expert), total = shared_.totals[expert];
       if (rank == given.group.rank) {

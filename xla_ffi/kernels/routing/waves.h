@@ -21,6 +21,14 @@ JRA_DEVICE void ForEachByThread(uint32_t begin, uint32_t end, Visit visit) {
   }
 }
 
+// For work beside that of ForEachByWave, which leaves the last waves idle in a small call.
+template <typename Visit>
+JRA_DEVICE void ForEachByLastThread(uint32_t count, Visit visit) {
+  const uint32_t first = platform::kMaxThreads - 1 - platform::Recompute(platform::ThreadIndex());
+  JRA_NO_UNROLL
+  for (uint32_t index = first; index < count; index += platform::kMaxThreads) visit(index);
+}
+
 template <typename Visit>
 JRA_DEVICE void ForEachByWave(uint32_t count, Visit visit) {
   JRA_NO_UNROLL
