@@ -62,6 +62,7 @@ for table; do
     cpu | cpu_spare_threads) (cpu) ;;
     compile_time) JAX_PLATFORMS=cpu python benchmarks/compile_time.py --json "$to/compile_time.cpu.json" ;;
     kernels | direct_kernels | symmetric_kernels) timeout 120 build/benchmarks/kernels --json "$to" ;;
+    ragged_kernel) timeout 120 build/benchmarks/ragged "$to" ;;
     routing_kernels) timeout 120 build/benchmarks/routing "$to" ;;
     processes) for ranks in 2 4 8; do between_processes $ranks; done ;;
     one_process | norm | ragged | experts | halos | symmetric_sums | optimizers | models | programs)

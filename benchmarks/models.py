@@ -23,7 +23,7 @@ import generation
 import llama_model
 import llama_weights
 
-SAMPLES, TOKENS, PROMPT_TOKENS = 5, 64, 8
+SAMPLES, TOKENS, PROMPT_TOKENS = 11, 64, 8
 
 
 def sample(decoders: dict[str, Any], start: Any, batch: int) -> dict[str, list[float]]:

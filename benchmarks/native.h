@@ -6,6 +6,7 @@
 #include <cstdlib>
 #include <fstream>
 #include <map>
+#include <span>
 #include <sstream>
 
 #include "peers.h"
@@ -28,6 +29,28 @@ inline void ShareTheGpu() {
 template <typename Handle, auto kDestroy>
 using Owned = std::unique_ptr<std::remove_pointer_t<Handle>,
                               decltype([](Handle handle) { kDestroy(handle); })>;
+
+// Memory on the GPU, which lasts as long as this does.
+class Buffers {
+ public:
+  explicit Buffers(jra::testing::Ranks& all) : all_(all) {}
+
+  std::span<std::byte> Allocate(size_t bytes) {
+    memory_.push_back(jra::platform::AllocateShareable(0, bytes).memory);
+    return {memory_.back().get(), bytes};
+  }
+
+  template <typename T>
+  std::span<std::byte> Put(const std::vector<T>& values) {
+    const std::span<std::byte> bytes = Allocate(values.size() * sizeof(T));
+    all_.Copy(0, bytes.data(), values.data(), bytes.size());
+    return bytes;
+  }
+
+ private:
+  jra::testing::Ranks& all_;
+  std::vector<jra::platform::Memory> memory_;
+};
 
 // Replays a graph of `calls` launches on each rank. The first replay brings the ranks into step.
 inline Samples Measure(const jra::testing::Ranks& all, int ranks, int calls,

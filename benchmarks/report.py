@@ -34,6 +34,7 @@ TABLES = {
     "routing_kernels": Table(("tokens",), "FlashInfer and a sort", "ours"),
     "norm": Table(("hidden", "tokens"), "unfused", "fused"),
     "ragged": Table(("rows",), "fastest jax.lax", "ours"),
+    "ragged_kernel": Table(("rows",), "two copies", "ours"),
     "experts": Table(("tokens",), "fastest jax.lax", "ours"),
     "halos": Table(("columns",), "lax.ppermute", "put and signal"),
     "symmetric_sums": Table(("nbytes",), "jra.psum", "write and psum"),

@@ -19,21 +19,22 @@ class Case {
   Case(Ranks& all, int ranks, uint32_t tokens) : all_(all), ranks_(ranks), trip_{int(tokens)} {
     const uint32_t choices = tokens * kChoices, capacity = ranks * choices;
     for (int rank = 0; rank < ranks; ++rank) {
-      const jra::Routing routing = {tokens, kChoices, capacity, Allocate(capacity * sizeof(int))};
-      const auto& dispatch = dispatches_.emplace_back(
-          jra::DispatchCall{.routing = routing,
-                            .expert_ids = Put(Choices(rank)),
-                            .input = Put(Tokens(rank)),
-                            .output = Allocate(capacity * kRowBytes),
-                            .group_sizes = Allocate(RoundTrip::kExperts / ranks * sizeof(int)),
-                            .dropped = Allocate(sizeof(int))});
+      const jra::Routing routing = {tokens, kChoices, capacity,
+                                    buffers_.Allocate(capacity * sizeof(int))};
+      const auto& dispatch = dispatches_.emplace_back(jra::DispatchCall{
+          .routing = routing,
+          .expert_ids = buffers_.Put(Choices(rank)),
+          .input = buffers_.Put(Tokens(rank)),
+          .output = buffers_.Allocate(capacity * kRowBytes),
+          .group_sizes = buffers_.Allocate(RoundTrip::kExperts / ranks * sizeof(int)),
+          .dropped = buffers_.Allocate(sizeof(int))});
       const auto& combine = combines_.emplace_back(
           jra::CombineCall{.routing = routing,
                            .input_element = jra::Element::kBfloat16,
                            .output_element = jra::Element::kBfloat16,
-                           .weights = Put(std::vector(choices, 1.f / kChoices)),
+                           .weights = buffers_.Put(std::vector(choices, 1.f / kChoices)),
                            .input = dispatch.output,
-                           .output = Allocate(tokens * kRowBytes)});
+                           .output = buffers_.Allocate(tokens * kRowBytes)});
       trip_.ranks.push_back({.tokens = dispatch.input.data(),
                              .expert_ids = reinterpret_cast<int*>(dispatch.expert_ids.data()),
                              .weights = reinterpret_cast<float*>(combine.weights.data()),
@@ -90,18 +91,6 @@ class Case {
     return choices;
   }
 
-  jra::Bytes Allocate(size_t bytes) {
-    memory_.push_back(jra::platform::AllocateShareable(0, bytes).memory);
-    return {memory_.back().get(), bytes};
-  }
-
-  template <typename T>
-  jra::Bytes Put(const std::vector<T>& values) {
-    const jra::Bytes bytes = Allocate(values.size() * sizeof(T));
-    all_.Copy(0, bytes.data(), values.data(), bytes.size());
-    return bytes;
-  }
-
   // The weights of a token add up to 1, so it comes back as it was.
   Samples Timed(const Candidate& candidate) {
     for (const jra::CombineCall& call : combines_) {
@@ -122,7 +111,7 @@ class Case {
   int ranks_;
   int units_ = jra::platform::Describe(0).compute_units;
   RoundTrip trip_;
-  std::vector<jra::platform::Memory> memory_;
+  Buffers buffers_{all_};
   std::vector<jra::DispatchCall> dispatches_;
   std::vector<jra::CombineCall> combines_;
 };
