@@ -23,11 +23,10 @@ class Bench {
  public:
   explicit Bench(bool all) : all_(all) {
     for (uint32_t rank = 0; rank < jra::kMaxRanks; ++rank) {
-      inputs_.push_back(jra::platform::AllocateShareable(0, kMostBytes).memory);
-      outputs_.push_back(jra::platform::AllocateShareable(0, kMostBytes).memory);
       std::vector<uint16_t> values(kMostBytes / 2);
       for (size_t i = 0; i < values.size(); ++i) values[i] = Bf16(InputAt(rank, i));
-      ranks_.Copy(rank, inputs_[rank].get(), values.data(), kMostBytes);
+      inputs_.push_back(buffers_.Put(values).data());
+      outputs_.push_back(buffers_.Allocate(kMostBytes).data());
     }
   }
 
@@ -35,8 +34,8 @@ class Bench {
     Problem problem = {ranks, bytes};
     std::vector<uint16_t> expected(bytes / 2);
     for (int rank = 0; rank < ranks; ++rank) {
-      problem.inputs.push_back(inputs_[rank].get());
-      problem.outputs.push_back(outputs_[rank].get());
+      problem.inputs.push_back(inputs_[rank]);
+      problem.outputs.push_back(outputs_[rank]);
       for (size_t i = 0; i < expected.size(); ++i) expected[i] += InputAt(rank, i);
     }
     std::ranges::transform(expected, expected.begin(), Bf16);
@@ -118,10 +117,9 @@ class Bench {
         if (words && !all_) continue;
         const jra::Call call = {WithBlocksOf(words, kernel.code), Blocks(problem), kSum};
         const auto launch = [=, this](int rank, cudaStream_t stream) {
-          jra::LaunchCollective(ranks_.device(rank), stream,
-                                ranks_.GroupOf(rank, Ranks::First(problem.ranks), 1), call,
-                                {{inputs_[rank].get(), problem.bytes}},
-                                {{outputs_[rank].get(), problem.bytes}});
+          jra::LaunchCollective(
+              ranks_.device(rank), stream, ranks_.GroupOf(rank, Ranks::First(problem.ranks), 1),
+              call, {{inputs_[rank], problem.bytes}}, {{outputs_[rank], problem.bytes}});
         };
         const char* const family = kernel.code.reads_operands ? "ours, direct" : "ours";
         candidates.push_back({words ? "ours, other grids" : family, Shape(kernel, words), launch});
@@ -142,7 +140,7 @@ class Bench {
                                 {.code = WithBlocksOf(words, kernel.code),
                                  .buffer = buffer.For(group),
                                  .bytes = static_cast<uint32_t>(problem.bytes),
-                                 .output = {{outputs_[rank].get(), problem.bytes}},
+                                 .output = {{outputs_[rank], problem.bytes}},
                                  .max_blocks = Blocks(problem),
                                  .is_whole_group = true,
                                  .reduction = kSum});
@@ -168,8 +166,9 @@ class Bench {
   Tables tables_;
   Ranks ranks_{1};
   int units_ = jra::platform::Describe(0).compute_units;
-  std::vector<jra::platform::Memory> inputs_;
-  std::vector<jra::platform::Memory> outputs_;
+  Buffers buffers_{ranks_};
+  std::vector<std::byte*> inputs_;
+  std::vector<std::byte*> outputs_;
 };
 
 }  // namespace

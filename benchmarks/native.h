@@ -121,3 +121,21 @@ class Tables {
  private:
   std::map<std::pair<std::string, int>, std::string> rows_;
 };
+
+// A call of a kernel that routes rows, with a rank's share of the GPU.
+inline jra::Call RoutingCall(const char* operation, int ranks) {
+  return {jra::FindKernel(operation, "bulk").code,
+          uint32_t(jra::platform::Describe(0).compute_units / ranks)};
+}
+
+// A whole program: each size on 2, 4 and 8 ranks. It saves the samples if there is a `folder`.
+inline void RunCases(const char* folder, const std::vector<int>& sizes,
+                     void (*add_case)(Tables&, jra::testing::Ranks&, int ranks, int size)) {
+  ShareTheGpu();
+  jra::testing::Ranks all(1);
+  Tables tables;
+  for (const int ranks : {2, 4, 8}) {
+    for (const int size : sizes) add_case(tables, all, ranks, size);
+  }
+  if (folder) tables.Save(folder);
+}

@@ -41,18 +41,18 @@ void AddCase(Tables& tables, Ranks& all, int ranks, int rows) {
     staging.push_back(buffers.Allocate(bytes));
   }
 
-  const jra::Call call = {jra::FindKernel("ragged_all_to_all", "bulk").code,
-                          uint32_t(jra::platform::Describe(0).compute_units / ranks)};
+  const jra::Call call = RoutingCall("ragged_all_to_all", ranks);
   const auto exchange = [&](int rank, cudaStream_t stream) {
     LaunchRagged(all.device(rank), stream, all.GroupOf(rank, Ranks::First(ranks), 1), call,
                  calls[rank]);
   };
   const Samples ours = Measure(all, ranks, kCallsPerGraph, {.launch = exchange});
-  for (int rank = 0; rank < ranks; ++rank) {
-    std::vector<uint32_t> actual(slice_bytes / sizeof(uint32_t));
-    for (int sender = 0; sender < ranks; ++sender) {
+  std::vector<uint32_t> actual(slice_bytes / sizeof(uint32_t));
+  for (int sender = 0; sender < ranks; ++sender) {
+    const std::vector<uint32_t> sent = words_of(sender);
+    for (int rank = 0; rank < ranks; ++rank) {
       all.Copy(rank, actual.data(), &calls[rank].result[sender * slice_bytes], slice_bytes);
-      if (!std::equal(actual.begin(), actual.end(), &words_of(sender)[rank * actual.size()])) {
+      if (!std::equal(actual.begin(), actual.end(), &sent[rank * actual.size()])) {
         throw std::runtime_error("ragged_all_to_all gave wrong rows");
       }
     }
@@ -73,12 +73,4 @@ void AddCase(Tables& tables, Ranks& all, int ranks, int rows) {
 
 }  // namespace
 
-int main(int argc, char** argv) {
-  ShareTheGpu();
-  Ranks all(1);
-  Tables tables;
-  for (const int ranks : {2, 4, 8}) {
-    for (const int rows : {1, 8, 64}) AddCase(tables, all, ranks, rows);
-  }
-  if (argc > 1) tables.Save(argv[1]);
-}
+int main(int, char** argv) { RunCases(argv[1], {1, 8, 64}, AddCase); }

@@ -46,14 +46,14 @@ class Case {
   }
 
   void AddTo(Tables& tables) {
+    const jra::Call dispatch_call = RoutingCall("moe_dispatch", ranks_);
+    const jra::Call combine_call = RoutingCall("moe_combine", ranks_);
     const auto dispatch = [&](int rank, cudaStream_t stream) {
-      LaunchDispatch(all_.device(rank), stream, GroupOf(rank), CallOf("moe_dispatch"),
-                     dispatches_[rank]);
+      LaunchDispatch(all_.device(rank), stream, GroupOf(rank), dispatch_call, dispatches_[rank]);
     };
     const auto both = [&](int rank, cudaStream_t stream) {
       dispatch(rank, stream);
-      LaunchCombine(all_.device(rank), stream, GroupOf(rank), CallOf("moe_combine"),
-                    combines_[rank]);
+      LaunchCombine(all_.device(rank), stream, GroupOf(rank), combine_call, combines_[rank]);
     };
     std::vector<Samples> rivals;
     for (const Candidate& each : FlashInferCandidates(trip_, units_)) rivals.push_back(Timed(each));
@@ -68,10 +68,6 @@ class Case {
 
  private:
   jra::Group GroupOf(int rank) { return all_.GroupOf(rank, Ranks::First(ranks_), 1); }
-
-  jra::Call CallOf(const char* operation) const {
-    return {jra::FindKernel(operation, "bulk").code, uint32_t(units_ / ranks_)};
-  }
 
   // Small integers, whose sums are exact in any order.
   std::vector<uint16_t> Tokens(int rank) const {
@@ -118,12 +114,8 @@ class Case {
 
 }  // namespace
 
-int main(int argc, char** argv) {
-  ShareTheGpu();
-  Ranks all(1);
-  Tables tables;
-  for (const int ranks : {2, 4, 8}) {
-    for (const uint32_t tokens : {1, 16, 128}) Case(all, ranks, tokens).AddTo(tables);
-  }
-  if (argc > 1) tables.Save(argv[1]);
+int main(int, char** argv) {
+  RunCases(argv[1], {1, 16, 128}, [](Tables& tables, Ranks& all, int ranks, int tokens) {
+    Case(all, ranks, tokens).AddTo(tables);
+  });
 }
